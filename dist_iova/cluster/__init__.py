@@ -1,0 +1,1 @@
+"""Runs a function on N workers. The only package that imports Ray."""

@@ -1,0 +1,136 @@
+"""Typed settings and their defaults. A model's own settings are declared in its file."""
+
+import difflib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Generic, Literal, TypeVar
+
+import yaml
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
+
+from dist_iova.errors import InputError
+
+Auto = Literal["auto"]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
+Device = Literal["auto", "cpu", "cuda"]
+Likelihood = Literal["bernoulli", "multinomial"]
+
+CUTOFFS = (10, 20, 50, 100)
+_USER_METRIC = rf"^(ndcg|recall|capped_recall|precision)@({'|'.join(map(str, CUTOFFS))})$"
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class OptimizerSettings(Section):
+    name: Literal["adam", "sgd"] = "adam"
+    learning_rate: PositiveFloat = 1e-3
+    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    weight_decay: NonNegativeFloat = 0.0
+
+
+class ModelSettings(Section):
+    name: str
+
+
+class TrainSettings(Section):
+    epochs: PositiveInt | Auto = "auto"
+    batch_size: PositiveInt | Auto = "auto"
+    patience: PositiveInt | Auto = "auto"
+    metric: Annotated[str, Field(pattern=_USER_METRIC)] = "ndcg@100"
+    validation_users: PositiveInt = 20_000
+    seed: Seed = 0
+    device: Device = "auto"
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    kernels: Literal["auto", "plain", "numba", "triton"] = "auto"
+    head: Literal["auto", "exact", "sampled"] = "auto"
+    negatives: PositiveInt = 2048
+    stream: bool | Auto = "auto"
+
+
+class ParallelSettings(Section):
+    layout: Literal["auto", "users"] = "auto"
+
+
+class TrackingSettings(Section):
+    wandb: Literal["disabled", "offline", "online"] = "disabled"
+    project: str = "dist-iova"
+    entity: str | None = None
+
+
+M = TypeVar("M", bound=ModelSettings)
+S = TypeVar("S", bound=Section)
+
+
+class Config(Section, Generic[M]):
+    model: M
+    train: TrainSettings = TrainSettings()
+    parallel: ParallelSettings = ParallelSettings()
+    tracking: TrackingSettings = TrackingSettings()
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Nested settings as dotted keys."""
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def override(defaults: S, changes: Mapping[str, Any]) -> S:
+    """`defaults` with `changes` (dotted or nested keys) applied and checked."""
+    tree = defaults.model_dump()
+    known = [key for key, _ in flatten(tree)]
+    given = dict(flatten(changes))
+    for key, value in given.items():
+        if key not in known:
+            nearest = difflib.get_close_matches(key, known, n=1, cutoff=0.7)
+            fix = f"Did you mean {nearest[0]}?" if nearest else f"The settings are: {', '.join(known)}."
+            raise InputError(f"Unknown setting {key} (given as {value!r}). {fix}")
+        *sections, name = key.split(".")
+        node = tree
+        for section in sections:
+            node = node[section]
+        node[name] = value
+    try:
+        return type(defaults).model_validate(tree)
+    except ValidationError as error:
+        problems = {".".join(map(str, problem["loc"])) + ".": problem["msg"] for problem in error.errors()}
+        key = next(key for key in given if any(place.startswith(key + ".") for place in problems))
+        wanted = ", or ".join(text.lower() for place, text in problems.items() if place.startswith(key + "."))
+        raise InputError(f"Setting {key} is {given[key]!r}: {wanted}.") from None
+
+
+def parse_overrides(assignments: list[str]) -> dict[str, Any]:
+    """`KEY=VALUE` words. Values stay text for the typed config to convert; a list is written `[600,200]`."""
+    changes: dict[str, Any] = {}
+    for assignment in assignments:
+        key, equals, value = assignment.partition("=")
+        if not equals:
+            raise InputError(f"{assignment!r} is not a setting. Write KEY=VALUE, such as train.epochs=50.")
+        is_list = value.startswith("[") and value.endswith("]")
+        changes[key] = value[1:-1].replace(",", " ").split() if is_list else value
+    return changes
+
+
+def read_recipe(name: str | Path) -> dict[str, Any]:
+    """The overrides in a YAML file, or in the shipped recipe of that name, as dotted keys."""
+    package = Path(__file__).parent
+    # A wheel carries conf/ as recipes/.
+    shipped = package / "recipes" if (package / "recipes").is_dir() else package.parent / "conf"
+    recipes = {path.stem: path for path in sorted(shipped.glob("*.yaml"))}
+    path = Path(name) if Path(name).is_file() else recipes.get(str(name))
+    if path is None:
+        raise InputError(f"--config {name} is not a file. Give a YAML file, or one of: {', '.join(recipes)}.")
+    try:
+        tree = yaml.safe_load(path.read_bytes()) or {}
+    except (yaml.YAMLError, OSError) as error:
+        raise InputError(f"{path} is not readable YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(tree, dict):
+        raise InputError(
+            f"{path} holds a {type(tree).__name__}. Write settings by section, such as `train: {{epochs: 50}}`."
+        )
+    return dict(flatten(tree))

@@ -1,0 +1,1 @@
+"""From logs to a memory-mapped store, and from the store to batches."""

@@ -1,0 +1,113 @@
+"""A prepared data set on disk. Workers are given its path, and map its arrays."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from dist_iova.data.ids import ITEMS_FILE, USERS_FILE, read_ids, write_ids
+from dist_iova.data.matrix import TEST, TRAIN, VALIDATION, Matrix
+from dist_iova.errors import InputError
+from dist_iova.files import read_manifest, reading, staged, write_manifest
+
+VERSION = 1
+_OFFSETS_FILE, _INDICES_FILE, _UNREACHABLE_FILE = "offsets.npy", "indices.npy", "unreachable.npy"
+
+
+@dataclass(frozen=True)
+class Store:
+    path: Path
+    summary: dict[str, Any]
+    columns: dict[str, Any]  # how the log's columns were chosen, for later logs of the same layout
+    fingerprints: dict[str, str]  # each file's SHA-256
+
+    @classmethod
+    def open(cls, path: "str | Path | Store") -> "Store":
+        return cls(Path(path).resolve(), **read_manifest(Path(path), "store", VERSION, "prepare"))
+
+    @classmethod
+    def write(
+        cls,
+        path: Path,
+        matrix: Matrix,
+        user_ids: pa.Array,
+        item_ids: pa.Array,
+        notes: dict[str, Any],
+        columns: dict[str, Any],
+        unreachable: NDArray[np.int64] | None = None,
+    ) -> "Store":
+        """`notes` join the matrix's own counts in the summary."""
+        parts = {"train": TRAIN, "validation": VALIDATION, "test": TEST}
+        summary = {"users": matrix.users, "items": matrix.items, "interactions": len(matrix.indices)}
+        summary |= {name: int(matrix.lengths(part).sum()) for name, part in parts.items()} | notes
+        with staged(path) as folder:
+            folder.mkdir()
+            np.save(folder / _OFFSETS_FILE, matrix.offsets)
+            np.save(folder / _INDICES_FILE, matrix.indices)
+            if unreachable is not None:
+                np.save(folder / _UNREACHABLE_FILE, unreachable)
+            write_ids(folder / USERS_FILE, user_ids)
+            write_ids(folder / ITEMS_FILE, item_ids)
+            fingerprints = {file.name: _sha256(file) for file in sorted(folder.iterdir())}
+            write_manifest(
+                folder, "store", VERSION, {"summary": summary, "columns": columns, "fingerprints": fingerprints}
+            )
+        return cls.open(path)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Only the path travels to another process."""
+        return Store.open, (self.path,)
+
+    @property
+    def hash(self) -> str:
+        return hashlib.sha256(" ".join(self.fingerprints.values()).encode()).hexdigest()
+
+    def verified(self) -> "Store":
+        """The kernels trust every index, so a job reads the files through once before it starts."""
+        for name, fingerprint in self.fingerprints.items():
+            with reading(self.path / name):
+                if _sha256(self.path / name) != fingerprint:
+                    raise ValueError("its checksum has changed")
+        return self
+
+    def require(self, split: str) -> None:
+        if not self.summary[split]:
+            raise InputError(
+                f"{self.path} has no {split} events (split {self.summary['split']!r}). "
+                "Prepare it with --split per-user, or with --test FILE."
+            )
+
+    @cached_property
+    def matrix(self) -> Matrix:
+        return Matrix(self._map(_OFFSETS_FILE), self._map(_INDICES_FILE), self.summary["items"])
+
+    @cached_property
+    def unreachable(self) -> NDArray[np.int64] | None:
+        """For each user, how many test events are on items that the input never had. They count as misses."""
+        return self._map(_UNREACHABLE_FILE) if _UNREACHABLE_FILE in self.fingerprints else None
+
+    @cached_property
+    def user_ids(self) -> pa.Array:
+        return read_ids(self.path / USERS_FILE)
+
+    @cached_property
+    def item_ids(self) -> pa.Array:
+        return read_ids(self.path / ITEMS_FILE)
+
+    def _map(self, name: str) -> NDArray[Any]:
+        # Copy-on-write only because torch wants writable arrays: nothing writes, so the pages stay shared.
+        with reading(self.path / name):
+            return np.asarray(np.load(self.path / name, mmap_mode="c"))
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

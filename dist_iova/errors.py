@@ -1,0 +1,13 @@
+"""The failures that users see as one message, without a traceback."""
+
+
+class DistIovaError(Exception):
+    """A job could not finish. The command line exits with `exit_code`."""
+
+    exit_code = 1
+
+
+class InputError(DistIovaError, ValueError):
+    """A file or setting is wrong. The message names it, the value found and the fix."""
+
+    exit_code = 2

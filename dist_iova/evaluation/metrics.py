@@ -1,0 +1,44 @@
+"""Ranking metrics as sums over users, so that shards add up exactly."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from dist_iova.config import CUTOFFS
+from dist_iova.data.rows import Rows
+from dist_iova.parallel.group import Group
+
+USER_METRICS = ("precision", "recall", "capped_recall", "ndcg")
+
+
+class Tally:
+    def __init__(self, items: int, device: torch.device, cutoffs: Sequence[int] = CUTOFFS) -> None:
+        self.cutoffs, self.depth = cutoffs, max(cutoffs)
+        self._k = torch.tensor(cutoffs, device=device)
+        self._gains = 1 / torch.arange(2, self.depth + 2, dtype=torch.float64, device=device).log2()
+        self._sums = self._gains.new_zeros(len(USER_METRICS), len(cutoffs))
+        # The last column takes the -1 of a short list.
+        self._listed = torch.zeros(len(cutoffs), items + 1, dtype=torch.int32, device=device)
+
+    def add(self, lists: Tensor, held_out: Rows, unreachable: Tensor | int = 0) -> None:
+        """`lists` are ranked items, and every row must have something held out, if only `unreachable` items."""
+        row, item = held_out.entries()
+        entry, rank = (lists.int()[row, : self.depth] == item.int()[:, None]).nonzero().unbind(1)
+        sizes = (held_out.lengths + unreachable)[row[entry], None]
+        capped = sizes.minimum(self._k)
+        hit = (rank[:, None] < self._k).double()
+        ndcg = hit * self._gains[rank, None] / self._gains.cumsum(0)[capped - 1]
+        self._sums += torch.stack([hit / self._k, hit / sizes, hit / capped, ndcg]).sum(1)
+        for listed, k in zip(self._listed, self.cutoffs, strict=True):
+            listed[lists[:, :k]] = 1
+
+    def means(self, users: int, group: Group) -> dict[str, float]:
+        """Over `users` users of all workers; one who was never added scores 0."""
+        coverage = group.sum(self._listed)[:, :-1].bool().double().mean(1)
+        table = torch.cat([group.sum(self._sums) / users, coverage[None]]).tolist()
+        return {
+            f"{name}@{k}": value
+            for name, values in zip((*USER_METRICS, "coverage"), table, strict=True)
+            for k, value in zip(self.cutoffs, values, strict=True)
+        }

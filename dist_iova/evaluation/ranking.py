@@ -1,0 +1,38 @@
+"""Ranks the whole catalogue for each worker's share of the users, and scores the lists."""
+
+import numpy as np
+import torch
+
+from dist_iova.data.feed import Feed, Users
+from dist_iova.data.matrix import TEST, TRAIN, Parts
+from dist_iova.data.store import Store
+from dist_iova.evaluation.metrics import Tally
+from dist_iova.models.base import Model
+from dist_iova.parallel.group import Group
+
+_USERS_AT_ONCE = {"cpu": 512, "cuda": 8192}
+_LIST_ENTRIES_AT_ONCE = 1 << 22
+
+
+def block_size(device: torch.device, k: int) -> int:
+    return max(1, min(_USERS_AT_ONCE[device.type], _LIST_ENTRIES_AT_ONCE // k))
+
+
+def tally_lists(
+    model: Model, feed: Feed, users: Users, held_out: Parts, group: Group, unreachable: Users | None = None
+) -> Tally:
+    """The model reads the training part, and every part before `held_out` is hidden from its lists."""
+    tally = Tally(feed.matrix.items, group.device)
+    missed = None if unreachable is None else torch.from_numpy(unreachable).to(group.device)
+    for block in feed.blocks(group.deal(users, block_size(group.device, tally.depth))):
+        ranking = model.rank(block.rows(TRAIN), block.rows(Parts(0, held_out.start)), tally.depth)
+        tally.add(ranking.items, block.rows(held_out), 0 if missed is None else missed[block.users])
+    return tally
+
+
+def score_test_split(model: Model, store: Store, group: Group) -> dict[str, float]:
+    sizes = store.matrix.lengths(TEST)
+    users = np.flatnonzero(sizes if store.unreachable is None else sizes + store.unreachable)
+    tally = tally_lists(model, Feed(store.matrix, group.device), users, TEST, group, store.unreachable)
+    counted = len(users) + store.summary["unknown_test_users"]
+    return {"users": counted, "skipped_users": store.matrix.users - len(users), **tally.means(counted, group)}

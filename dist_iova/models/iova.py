@@ -1,0 +1,63 @@
+"""IOVA-CF (Walker, Zhou, Baagyere, Ahene and Zhang, 2022): a VAE whose prior is its own aggregated posterior q(z).
+
+KL(q(z|x) ‖ q(z)) = KL₀ − E log q(z) / N(z; 0, I), and a discriminator T estimates that log-ratio.
+"""
+
+import torch
+import torch.nn.functional as F
+from pydantic import NonNegativeFloat, PositiveInt
+from torch import Tensor
+
+from dist_iova.config import Likelihood, OptimizerSettings
+from dist_iova.models.base import Carry, Figures, Phase
+from dist_iova.models.layers import Dense, Gaussian, tanh_layers
+from dist_iova.models.vae import Vae, VaeSettings
+from dist_iova.ops.batch import Batch
+from dist_iova.ops.layers import Catalogue
+
+
+class IovaSettings(VaeSettings):
+    latent: PositiveInt = 128
+    decoder_layers: tuple[PositiveInt, ...] = ()
+    likelihood: Likelihood = "bernoulli"
+    beta: NonNegativeFloat = 1.0
+    optimizer: OptimizerSettings = OptimizerSettings(learning_rate=2e-3)
+    discriminator_layers: tuple[PositiveInt, ...] = (256, 256)
+    discriminator_optimizer: OptimizerSettings = OptimizerSettings()
+    autoencoder_steps: PositiveInt = 1  # J₁
+    discriminator_steps: PositiveInt = 3  # J₂
+
+
+class Iova(Vae):
+    Settings = IovaSettings
+    settings: IovaSettings
+
+    def __init__(self, settings: IovaSettings, catalogue: Catalogue) -> None:
+        super().__init__(settings, catalogue)
+        widths = settings.latent, *settings.discriminator_layers
+        self.discriminator = tanh_layers(catalogue, widths).append(Dense(catalogue, widths[-1], 1))
+
+    def phases(self) -> list[Phase]:
+        settings = self.settings
+        discriminator = Phase(
+            "discriminator",
+            self.discriminator,
+            self.classification,
+            settings.discriminator_optimizer,
+            every=settings.autoencoder_steps,
+            repeats=settings.discriminator_steps,
+        )
+        return [*super().phases(), discriminator]
+
+    def divergence(self, batch: Batch, posterior: Gaussian, z: Tensor) -> tuple[Tensor, Figures]:
+        kl0, figures = super().divergence(batch, posterior, z)
+        mean_t = batch.mean(self.discriminator(z))
+        return kl0 - mean_t, {**figures, "mean_t": mean_t}
+
+    def classification(self, batch: Batch, carry: Carry) -> Figures:
+        """Tell posterior samples from standard normal ones. The batch's posteriors are reused with fresh noise."""
+        noise, standard = batch.normal("z", 2 * self.settings.latent).chunk(2, 1)
+        z = torch.cat([carry["mean"].addcmul(carry["deviation"], noise), standard])
+        on_posterior, on_standard = self.discriminator(z).tensor_split(2)
+        wrongness = torch.cat([-on_posterior, on_standard])
+        return {"loss": batch.mean(F.softplus(wrongness)), "accuracy": batch.mean(wrongness < 0) / 2}

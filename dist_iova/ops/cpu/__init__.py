@@ -1,0 +1,33 @@
+"""Numba kernels, with oneDNN for the products."""
+
+import numba
+import torch
+
+from dist_iova.ops.cpu.bag import bag, bag_gradient
+from dist_iova.ops.cpu.head import add_log_sum_exp, logits_to_gradient, pair_scores
+from dist_iova.ops.cpu.noise import uniform
+from dist_iova.ops.cpu.product import linear, product
+from dist_iova.ops.cpu.step import step
+from dist_iova.ops.cpu.top_k import best_first, keep_best
+
+__all__ = [
+    "add_log_sum_exp",
+    "bag",
+    "bag_gradient",
+    "best_first",
+    "keep_best",
+    "linear",
+    "logits_to_gradient",
+    "pair_scores",
+    "product",
+    "step",
+    "uniform",
+]
+
+# Numba shares torch's OpenMP pool, and resets its size on starting: give both the size that torch had.
+_threads = torch.get_num_threads()
+numba.set_num_threads(min(_threads, numba.config.NUMBA_NUM_THREADS))
+torch.set_num_threads(_threads)
+
+TILE_ELEMENTS = (1 << 18) * min(_threads, 16)  # 1 MiB a thread, about its L2 cache
+MIN_TILE_ITEMS = 512

@@ -1,0 +1,70 @@
+import numpy as np
+import torch
+from numba import prange
+from torch import Tensor
+
+from dist_iova.data.rows import Rows
+from dist_iova.ops.cpu.noise import random_bits, row_state
+from dist_iova.ops.cpu.numerics import Array, array, f32, helper, kernel
+from dist_iova.ops.noise import Dropout
+
+
+@helper
+def _add(target: Array, source: Array, factor: f32) -> None:
+    for column in range(len(target)):
+        target[column] += factor * source[column]
+
+
+@kernel
+def _bag(
+    weights: Array, items: Array, spans: Array, salt: int, step: int, threshold: int, gain: float, out: Array
+) -> None:
+    for row in prange(len(spans)):
+        user, start, stop = spans[row]
+        state, value = row_state(salt, step, user), f32(gain / np.sqrt(stop - start))
+        out[row] = 0
+        for item in items[start:stop]:
+            if random_bits(state, item) >= threshold:
+                _add(out[row], weights[item], value)
+
+
+@kernel
+def _bag_gradient(
+    upstream: Array,
+    items: Array,
+    spans: Array,
+    salt: int,
+    step: int,
+    threshold: int,
+    gain: float,
+    out: Array,
+    first: int,
+    threads: int,
+) -> None:
+    # Each thread owns a range of items and reads every entry: no atomics, and a fixed order of addition.
+    for thread in prange(threads):
+        low, high = len(out) * thread // threads, len(out) * (thread + 1) // threads
+        out[low:high] = 0
+        for row in range(len(spans)):
+            user, start, stop = spans[row]
+            state, value = row_state(salt, step, user), f32(gain / np.sqrt(stop - start))
+            for item in items[start:stop]:
+                if np.uint64(item - first - low) < np.uint64(high - low) and random_bits(state, item) >= threshold:
+                    _add(out[item - first], upstream[row], value)
+
+
+def _input(rows: Rows, dropout: Dropout) -> tuple[object, ...]:
+    stream = dropout.stream
+    return array(rows.items), array(rows.spans), stream.salt, int(stream.step), dropout.threshold, dropout.gain
+
+
+def bag(weights: Tensor, rows: Rows, dropout: Dropout) -> Tensor:
+    out = torch.empty(rows.size, weights.shape[1])
+    _bag(array(weights), *_input(rows, dropout), array(out))
+    return out
+
+
+def bag_gradient(tile: slice, rows: Rows, dropout: Dropout, upstream: Tensor) -> Tensor:
+    out = torch.empty(tile.stop - tile.start, upstream.shape[1])
+    _bag_gradient(array(upstream), *_input(rows, dropout), array(out), tile.start, torch.get_num_threads())
+    return out

@@ -1,0 +1,62 @@
+"""Each row's best keys are a min-heap; a block of scores that cannot enter it is passed over with vector compares."""
+
+import numpy as np
+from numba import prange
+from numba.cpython.unsafe.numbers import trailing_zeros
+from torch import Tensor
+
+from dist_iova.data.rows import Rows
+from dist_iova.ops.cpu.numerics import Array, array, f32, helper, kernel
+
+_BLOCK = 32
+
+
+@helper
+def _sortable(score: f32) -> np.int32:
+    bits = f32(score + f32(0)).view(np.int32)  # adding zero turns -0 into +0
+    return np.int32(bits ^ (bits >> 31 & 0x7FFFFFFF))
+
+
+@helper
+def _replace_least(heap: Array, key: int) -> None:
+    at, child = 0, 1
+    while child < len(heap):
+        child += heap[min(child + 1, len(heap) - 1)] < heap[child]
+        if heap[child] >= key:
+            break
+        heap[at] = heap[child]
+        at, child = child, 2 * child + 1
+    heap[at] = key
+
+
+@kernel
+def _keep_best(scores: Array, bias: Array, first: int, items: Array, spans: Array, best: Array) -> None:
+    for row in prange(len(scores)):
+        values, heap = scores[row], best[row]
+        for item in items[spans[row, 1] : spans[row, 2]]:
+            if np.uint64(item - first) < np.uint64(len(values)):
+                values[item - first] = -np.inf
+        # Items come in rising order, so one that only ties with the least key never enters.
+        least = np.int32(heap[0] >> 32)
+        for block in range(len(values) // _BLOCK):
+            hits = np.uint32(0)
+            for offset in range(_BLOCK):
+                at = np.uint64(block * _BLOCK + offset)
+                hits = np.uint32(hits | np.uint32(_sortable(values[at] + bias[at]) > least) << np.uint32(offset))
+            while hits:
+                column = block * _BLOCK + np.int64(trailing_zeros(hits))
+                hits = np.uint32(hits & hits - np.uint32(1))
+                score = _sortable(values[column] + bias[column])
+                if score > least:
+                    _replace_least(heap, np.int64(score) << 32 | ~(first + column) & 0xFFFFFFFF)
+                    least = np.int32(heap[0] >> 32)
+
+
+def keep_best(scores: Tensor, bias: Tensor, first: int, seen: Rows, best: Tensor) -> Tensor:
+    _keep_best(array(scores), array(bias), first, *map(array, seen), array(best))
+    return best
+
+
+def best_first(best: Tensor) -> Tensor:
+    best.numpy().sort()  # NumPy's vectorised sort is several times as fast as torch's on short rows
+    return best.flip(1)

@@ -1,0 +1,84 @@
+"""The wide operations, a tile of items at a time, over a set of kernels (`cpu` or `gpu`).
+
+No dense input or target exists. A tile's logits become their own gradient, and the tile's weight gradient goes to its
+sink while it is still in cache, so memory beyond the tables is a few tiles.
+"""
+
+from collections.abc import Iterator
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from dist_iova.config import Likelihood
+from dist_iova.data.rows import Rows
+from dist_iova.ops.interface import ALIGNMENT, Ranking, Sink, Wide
+from dist_iova.ops.noise import Dropout
+
+KEPT_LOGIT_BYTES = 1 << 30
+"""Logits that the multinomial head keeps between its two passes (or the table's size, if more). The rest is redone."""
+
+# A ranking key is one int64: the score's bits in sortable form, above the complement of the item index.
+_LOW_WORD, _MAGNITUDE = 0xFFFFFFFF, 0x7FFFFFFF
+_NO_ITEM = -0x7F800001 << 32 | _LOW_WORD  # the best key that a score of -inf can have
+
+
+class FastOps:
+    def __init__(self, kernels: ModuleType) -> None:
+        self.kernels = kernels
+        self.uniform = kernels.uniform
+        self.product = kernels.product
+        self.linear = kernels.linear
+        self.bag = kernels.bag
+        self.pair_scores = kernels.pair_scores
+        self.step = kernels.step
+
+    def _tiles(self, items: int, height: int) -> Iterator[slice]:
+        """Slices of the catalogue for which a `height` × tile array is of the size that the kernels like."""
+        width = max(self.kernels.TILE_ELEMENTS // height, self.kernels.MIN_TILE_ITEMS)
+        tiles = -(-items // width)
+        width = -(-items // (tiles * ALIGNMENT)) * ALIGNMENT
+        return (slice(start, min(start + width, items)) for start in range(0, items, width))
+
+    def bag_backward(self, items: int, rows: Rows, dropout: Dropout, upstream: Tensor, sink: Sink) -> None:
+        upstream = upstream.contiguous()
+        for tile in self._tiles(items, upstream.shape[1]):
+            sink(tile, self.kernels.bag_gradient(tile, rows, dropout, upstream))
+
+    def head(
+        self, hidden: Tensor, weights: Wide, bias: Wide, rows: Rows, likelihood: Likelihood, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        kernels, table = self.kernels, weights.values
+        tiles = list(self._tiles(len(table), max(hidden.shape)))
+        rounded, scaled = hidden.to(table.dtype).contiguous(), (hidden * scale).to(table.dtype)
+        normaliser, kept = None, dict[int, Tensor]()
+        if likelihood == "multinomial":
+            normaliser = hidden.new_full((rows.size,), -torch.inf)
+            for tile in tiles:
+                logits = kernels.product(rounded, table[tile])
+                kernels.add_log_sum_exp(logits, bias.values[tile], normaliser)
+                if rows.size * tile.stop * table.itemsize <= max(KEPT_LOGIT_BYTES, table.nbytes):
+                    kept[tile.start] = logits
+
+        losses, d_hidden, d_bias = hidden.new_zeros(rows.size), torch.zeros_like(hidden), torch.empty_like(bias.values)
+        for tile in tiles:
+            logits = kept.pop(tile.start) if tile.start in kept else kernels.product(rounded, table[tile])
+            kernels.logits_to_gradient(logits, bias.values[tile], tile.start, rows, normaliser, losses)
+            # Before the sink, which may change these weights.
+            d_hidden += kernels.product(logits, table[tile].T)
+            if weights.sink:
+                weights.sink(tile, kernels.product(logits.T, scaled.T))
+            if bias.sink:
+                torch.sum(logits, 0, dtype=torch.float32, out=d_bias[tile])
+        if bias.sink:
+            bias.sink(slice(0, len(table)), d_bias.mul_(scale))
+        return losses.sum() * scale, d_hidden.mul_(scale)
+
+    def top_k(self, hidden: Tensor, weights: Tensor, bias: Tensor, seen: Rows, k: int) -> Ranking:
+        best = torch.full((seen.size, k), _NO_ITEM, device=hidden.device)
+        for tile in self._tiles(len(weights), seen.size) if seen.size else ():
+            best = self.kernels.keep_best(self.product(hidden, weights[tile]), bias[tile], tile.start, seen, best)
+        best = self.kernels.best_first(best)
+        bits = (best >> 32).int()
+        scores = (bits ^ (bits >> 31 & _MAGNITUDE)).view(torch.float32)
+        return Ranking((~best & _LOW_WORD).masked_fill_(best <= _NO_ITEM, -1), scores)

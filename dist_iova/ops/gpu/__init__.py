@@ -1,0 +1,31 @@
+"""Triton kernels, with cuBLAS for the products. Nothing here waits for the device, so a step can be captured."""
+
+from torch import Tensor
+from torch.nn.functional import linear
+
+from dist_iova.ops.gpu.bag import bag, bag_gradient
+from dist_iova.ops.gpu.head import add_log_sum_exp, logits_to_gradient, pair_scores
+from dist_iova.ops.gpu.noise import uniform
+from dist_iova.ops.gpu.step import step
+from dist_iova.ops.gpu.top_k import best_first, keep_best
+
+__all__ = [
+    "add_log_sum_exp",
+    "bag",
+    "bag_gradient",
+    "best_first",
+    "keep_best",
+    "linear",
+    "logits_to_gradient",
+    "pair_scores",
+    "product",
+    "step",
+    "uniform",
+]
+
+TILE_ELEMENTS = 1 << 26
+MIN_TILE_ITEMS = 2048
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    return left @ right.T

@@ -1,0 +1,71 @@
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dist_iova.data.rows import Rows
+from dist_iova.ops.gpu.noise import random_bits, row_state
+from dist_iova.ops.gpu.rows import entries_in_tile, span
+from dist_iova.ops.gpu.types import Pointer, Value
+from dist_iova.ops.noise import Dropout
+
+_ENTRIES, _COLUMNS = 64, 64
+
+
+@triton.jit(do_not_specialize=["first", "salt"])
+def _bag(
+    table: Pointer,
+    first: Value,
+    height: Value,
+    hidden: Pointer,
+    width: Value,
+    items: Pointer,
+    spans: Pointer,
+    salt: Value,
+    step: Pointer,
+    threshold: Value,
+    gain: Value,
+    BACKWARD: tl.constexpr,
+    ENTRIES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Sum a row's kept entries of `table` into `hidden` or, going backward, add `hidden` to each of them."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    user, start, length = span(spans, row)
+    state = row_state(salt, step, user)
+    value = gain / tl.sqrt(tl.maximum(length, 1).to(tl.float32))
+    terms = tl.zeros((ENTRIES, COLUMNS), tl.float32)
+    if BACKWARD:
+        terms += value * tl.load(hidden + row * width + columns, columns < width, other=0.0)[None, :]
+    for done in range(0, length, ENTRIES):
+        lines, kept = entries_in_tile(items + start, done, length, first, height, ENTRIES)
+        kept = kept & (random_bits(state, lines + first) >= threshold)
+        cells = table + lines[:, None].to(tl.int64) * width + columns[None, :]
+        mask = kept[:, None] & (columns < width)[None, :]
+        if BACKWARD:
+            tl.atomic_add(cells, terms, mask, sem="relaxed")
+        else:
+            terms += tl.load(cells, mask, other=0.0)
+    if not BACKWARD:
+        tl.store(hidden + row * width + columns, value * tl.sum(terms, 0), columns < width)
+
+
+def _launch(table: Tensor, first: int, hidden: Tensor, rows: Rows, dropout: Dropout, backward: bool) -> None:
+    height, width = table.shape
+    noise = *dropout.stream, dropout.threshold, dropout.gain
+    _bag[rows.size, triton.cdiv(width, _COLUMNS)](
+        table, first, height, hidden, width, *rows, *noise, BACKWARD=backward, ENTRIES=_ENTRIES, COLUMNS=_COLUMNS
+    )
+
+
+def bag(weights: Tensor, rows: Rows, dropout: Dropout) -> Tensor:
+    hidden = weights.new_empty(rows.size, weights.shape[1])
+    _launch(weights, 0, hidden, rows, dropout, backward=False)
+    return hidden
+
+
+def bag_gradient(tile: slice, rows: Rows, dropout: Dropout, upstream: Tensor) -> Tensor:
+    gradient = torch.zeros(tile.stop - tile.start, upstream.shape[1], device=upstream.device)
+    _launch(gradient, tile.start, upstream, rows, dropout, backward=True)
+    return gradient

@@ -1,0 +1,79 @@
+"""What the plain and the fast operations have in common."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from dist_iova.config import Likelihood
+from dist_iova.data.rows import Rows
+from dist_iova.ops.noise import Dropout, Stream
+
+ALIGNMENT = 64  # tables are padded to a multiple of this many items, which keeps matrix units on their fast path
+ADAM_EPSILON = 1e-8
+
+Sink = Callable[[slice | Tensor, Tensor], None]
+"""Takes the gradient of some rows of a table, given as a slice or as distinct indices. It may update them at once."""
+
+
+class Wide(NamedTuple):
+    """A table as an operation reads it, and where its gradient goes. Without a sink it is frozen."""
+
+    values: Tensor
+    sink: Sink | None = None
+
+
+class Slot(NamedTuple):
+    """A tensor under an optimiser, with whatever the same pass must update."""
+
+    weights: Tensor
+    first_moment: Tensor | None
+    second_moment: Tensor | None
+    rounded: Tensor | None  # the bf16 copy
+
+
+class Rule(NamedTuple):
+    """One optimiser step: Adam for a slot with moments, else SGD."""
+
+    schedule: Tensor  # float64 on the device: the learning rate, β₁ᵗ and β₂ᵗ
+    beta1: float
+    beta2: float
+    weight_decay: float
+
+
+class Ranking(NamedTuple):
+    """Best first, ties by item index. Where too few items can be listed, the item is -1 and the score -inf."""
+
+    items: Tensor
+    scores: Tensor
+
+
+class Ops(Protocol):
+    def uniform(self, stream: Stream, keys: Tensor, width: int) -> Tensor:
+        """`width` values in (-1, 1) for each key."""
+
+    def product(self, left: Tensor, right: Tensor) -> Tensor:
+        """`left @ right.T`."""
+
+    def linear(self, inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        """A narrow affine layer, under autograd."""
+
+    def bag(self, weights: Tensor, rows: Rows, dropout: Dropout) -> Tensor:
+        """The rows, scaled to unit length and then dropped out, times `weights`."""
+
+    def bag_backward(self, items: int, rows: Rows, dropout: Dropout, upstream: Tensor, sink: Sink) -> None:
+        """Send the gradient of a bag's weights to `sink`."""
+
+    def head(
+        self, hidden: Tensor, weights: Wide, bias: Wide, rows: Rows, likelihood: Likelihood, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        """`scale` times the summed loss, and its gradient at `hidden`. The tables' gradients go to their sinks."""
+
+    def pair_scores(self, hidden: Tensor, weights: Tensor, row: Tensor, item: Tensor) -> Tensor:
+        """`hidden[row] · weights[item]` for each pair."""
+
+    def top_k(self, hidden: Tensor, weights: Tensor, bias: Tensor, seen: Rows, k: int) -> Ranking:
+        """Each row's k best items that are neither seen nor have a bias of -inf."""
+
+    def step(self, slot: Slot, where: slice | Tensor, gradient: Tensor, rule: Rule) -> None:
+        """Update the rows `where` of a slot."""

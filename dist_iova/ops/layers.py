@@ -1,0 +1,140 @@
+"""The two catalogue-wide layers that models are built on.
+
+Their tables are not autograd parameters: each sends its gradient to a sink that the training loop sets.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dist_iova.config import Likelihood
+from dist_iova.data.rows import Rows
+from dist_iova.ops import sampled
+from dist_iova.ops.batch import Batch
+from dist_iova.ops.interface import ALIGNMENT, Ops, Ranking, Sink, Wide
+from dist_iova.ops.noise import Dropout, Stream
+
+_INITIALISED_AT_ONCE = 1 << 12
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    """Where and how the wide layers run. Models only pass it on."""
+
+    items: int
+    ops: Ops
+    device: torch.device
+    bf16: bool = False
+
+
+class Table(nn.Module):
+    """A row for each item. `padded` runs on to the alignment; `values` is the part that is saved."""
+
+    values: Tensor
+
+    def __init__(self, catalogue: Catalogue, *shape: int, padding: float = 0.0, bf16: bool = False) -> None:
+        super().__init__()
+        self.catalogue = catalogue
+        self.padded = torch.empty(-(-catalogue.items // ALIGNMENT) * ALIGNMENT, *shape, device=catalogue.device)
+        self.padded[catalogue.items :] = padding
+        self.rounded = torch.empty_like(self.padded, dtype=torch.bfloat16) if bf16 else None
+        self.sink: Sink | None = None
+        self.register_buffer("values", self.padded[: catalogue.items])
+
+    def fill_glorot(self, seed: int, name: str) -> None:
+        """Keyed by item, so a row's values depend on neither the device nor who holds the row."""
+        items, width = self.values.shape
+        stream = Stream.named(seed, name, torch.zeros((), dtype=torch.int64, device=self.catalogue.device))
+        for keys in torch.arange(items, device=self.catalogue.device).split(_INITIALISED_AT_ONCE):
+            self.values[keys] = self.catalogue.ops.uniform(stream, keys, width) * math.sqrt(6 / (items + width))
+
+    def for_training(self) -> Wide:
+        return Wide(self.padded if self.rounded is None else self.rounded, self.sink)
+
+
+class _Tap(torch.autograd.Function):
+    """Passes a tensor through, and shows its gradient to `watch`."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, watch: Callable[[Tensor], None]) -> Tensor:
+        ctx.watch = watch
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        ctx.watch(upstream)
+        return upstream, None
+
+
+class _KnownGradient(torch.autograd.Function):
+    """A loss whose gradient at `hidden` was found along with its value."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, loss: Tensor, gradient: Tensor) -> Tensor:
+        ctx.save_for_backward(gradient)
+        return loss.view_as(loss)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.saved_tensors[0] * upstream, None, None
+
+
+class Bag(nn.Module):
+    """An affine layer on the normalised, dropped-out rows of a binary matrix."""
+
+    def __init__(self, catalogue: Catalogue, width: int) -> None:
+        super().__init__()
+        self.ops = catalogue.ops
+        self.weight = Table(catalogue, width)
+        self.bias = nn.Parameter(torch.zeros(width))
+        self._no_dropout = Dropout(
+            0.0, Stream.named(0, "", torch.zeros((), dtype=torch.int64, device=catalogue.device))
+        )
+
+    def forward(self, batch: Batch, dropout_rate: float) -> Tensor:
+        rows, sample, (weights, sink) = batch.rows, batch.sample, self.weight.for_training()
+        dropout = Dropout(dropout_rate, batch.stream("dropout"))
+        hidden = self.ops.bag(weights, rows, dropout) + self.bias
+        if sink is None:
+            return hidden
+        if sample is None:
+            return _Tap.apply(
+                hidden, lambda upstream: self.ops.bag_backward(len(weights), rows, dropout, upstream, sink)
+            )
+        return _Tap.apply(hidden, lambda upstream: sampled.bag_backward(rows, sample, dropout, upstream, sink))
+
+    def clean(self, rows: Rows) -> Tensor:
+        """For scoring: no dropout, and no gradient for the table."""
+        return self.ops.bag(self.weight.padded, rows, self._no_dropout) + self.bias
+
+
+class Head(nn.Module):
+    """An affine layer onto the catalogue, fused with its likelihood or with the ranking."""
+
+    def __init__(self, catalogue: Catalogue, width: int, likelihood: Likelihood) -> None:
+        super().__init__()
+        self.ops, self.likelihood = catalogue.ops, likelihood
+        self.weight = Table(catalogue, width, bf16=catalogue.bf16)
+        # With a bias of -inf, padding has no loss, no gradient and no rank.
+        self.bias = Table(catalogue, padding=-torch.inf)
+
+    def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
+        """The mean negative log-likelihood of the batch's rows.
+
+        Add it to a loss as it is: the tables' gradients are sent during this call, so a later factor would miss them.
+        """
+        bias, rows, scale = self.bias.for_training(), batch.rows, batch.scale
+        with torch.no_grad():
+            if batch.sample is None:
+                result = self.ops.head(hidden, self.weight.for_training(), bias, rows, self.likelihood, scale)
+            else:
+                weights = Wide(self.weight.padded, self.weight.sink)
+                result = sampled.head(self.ops, hidden, weights, bias, rows, batch.sample, self.likelihood, scale)
+        return _KnownGradient.apply(hidden, *result)
+
+    def top_k(self, hidden: Tensor, seen: Rows, k: int) -> Ranking:
+        return self.ops.top_k(hidden, self.weight.padded, self.bias.padded, seen, k)

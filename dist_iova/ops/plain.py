@@ -1,0 +1,93 @@
+"""The definition of each wide operation, in dense PyTorch. The fast versions must match it in value and gradient."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dist_iova.config import Likelihood
+from dist_iova.data.rows import Rows
+from dist_iova.ops.interface import ADAM_EPSILON, Ranking, Rule, Sink, Slot, Wide
+from dist_iova.ops.noise import BITS, FIRST_MULTIPLIER, GOLDEN, SECOND_MULTIPLIER, Dropout, Stream
+
+
+def _shift(x: Tensor, places: int) -> Tensor:
+    """A logical right shift, which torch lacks for signed integers."""
+    return (x >> places) & ((1 << 64 - places) - 1)
+
+
+def _absorb(state: Tensor | int, value: Tensor) -> Tensor:
+    x = state + value * (GOLDEN - 2**64)
+    x = (x ^ _shift(x, 30)) * (FIRST_MULTIPLIER - 2**64)
+    x = (x ^ _shift(x, 27)) * (SECOND_MULTIPLIER - 2**64)
+    return x ^ _shift(x, 31)
+
+
+def random_bits(stream: Stream, key: Tensor, column: Tensor) -> Tensor:
+    return _shift(_absorb(_absorb(_absorb(stream.salt, stream.step), key), column), 64 - BITS)
+
+
+def input_values(rows: Rows, row: Tensor, item: Tensor, dropout: Dropout) -> Tensor:
+    """The entries of the normalised, dropped-out input."""
+    kept = random_bits(dropout.stream, rows.users[row], item) >= dropout.threshold
+    return kept * dropout.gain / rows.lengths[row].sqrt()
+
+
+def _dense(rows: Rows, items: int, dropout: Dropout | None = None) -> Tensor:
+    row, item = rows.entries()
+    dense = torch.zeros(rows.size, items, device=row.device)
+    dense[row, item] = 1.0 if dropout is None else input_values(rows, row, item, dropout)
+    return dense
+
+
+class PlainOps:
+    def uniform(self, stream: Stream, keys: Tensor, width: int) -> Tensor:
+        bits = random_bits(stream, keys[:, None], torch.arange(width, device=keys.device))
+        return (2 * bits + 1 - 2**BITS) / 2**BITS
+
+    def product(self, left: Tensor, right: Tensor) -> Tensor:
+        return left @ right.T
+
+    def linear(self, inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return F.linear(inputs, weight, bias)
+
+    def bag(self, weights: Tensor, rows: Rows, dropout: Dropout) -> Tensor:
+        return _dense(rows, len(weights), dropout).to(weights.dtype) @ weights
+
+    def bag_backward(self, items: int, rows: Rows, dropout: Dropout, upstream: Tensor, sink: Sink) -> None:
+        sink(slice(0, items), _dense(rows, items, dropout).to(upstream.dtype).T @ upstream)
+
+    def head(
+        self, hidden: Tensor, weights: Wide, bias: Wide, rows: Rows, likelihood: Likelihood, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        h, w, b = (tensor.detach().requires_grad_() for tensor in (hidden, weights.values, bias.values))
+        target = _dense(rows, len(w)).bool()
+        with torch.enable_grad():
+            logits = h.to(w.dtype) @ w.T + b
+            if likelihood == "bernoulli":
+                loss = scale * F.softplus(torch.where(target, -logits, logits)).sum()
+            else:
+                loss = -scale * logits.log_softmax(1)[target].sum()
+        d_hidden, *gradients = torch.autograd.grad(loss, (h, w, b))
+        for table, gradient in zip((weights, bias), gradients, strict=True):
+            if table.sink:
+                table.sink(slice(0, len(w)), gradient)
+        return loss.detach(), d_hidden
+
+    def pair_scores(self, hidden: Tensor, weights: Tensor, row: Tensor, item: Tensor) -> Tensor:
+        return (hidden[row] * weights[item]).sum(1)
+
+    def top_k(self, hidden: Tensor, weights: Tensor, bias: Tensor, seen: Rows, k: int) -> Ranking:
+        scores = (hidden @ weights.T + bias).masked_fill(_dense(seen, len(weights)).bool(), -torch.inf)
+        scores, items = F.pad(scores, (0, k), value=-torch.inf).sort(dim=1, descending=True, stable=True)
+        return Ranking(items.masked_fill(scores == -torch.inf, -1)[:, :k], scores[:, :k])
+
+    def step(self, slot: Slot, where: slice | Tensor, gradient: Tensor, rule: Rule) -> None:
+        rate, first_power, second_power = rule.schedule
+        direction = gradient.to(slot.weights.dtype)
+        if slot.first_moment is not None and slot.second_moment is not None:
+            first = slot.first_moment[where] = slot.first_moment[where].lerp(direction, 1 - rule.beta1)
+            second = slot.second_moment[where] = slot.second_moment[where].lerp(direction**2, 1 - rule.beta2)
+            direction = first / (1 - first_power) / ((second / (1 - second_power)).sqrt() + ADAM_EPSILON)
+        slot.weights[where] = slot.weights[where] * (1 - rate * rule.weight_decay) - rate * direction
+        if slot.rounded is not None:
+            slot.rounded[where] = slot.weights[where].to(slot.rounded.dtype)

@@ -1,0 +1,48 @@
+"""Chooses the operations for a device, and checks them there before they are trusted."""
+
+import importlib
+import importlib.util
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from dist_iova.errors import InputError
+from dist_iova.ops.fast import FastOps
+from dist_iova.ops.interface import Ops
+from dist_iova.ops.plain import PlainOps
+from dist_iova.ops.selfcheck import check_against_plain
+
+_PACKAGES = {"numba": "dist_iova.ops.cpu", "triton": "dist_iova.ops.gpu"}
+
+
+def choose_kernels(wanted: str, device_type: str) -> str:
+    native = "triton" if device_type == "cuda" else "numba"
+    kernels = native if wanted == "auto" else wanted
+    interpreted = kernels == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
+    if kernels not in (native, "plain") and not interpreted:
+        raise InputError(f"Setting train.kernels is {kernels!r}, which does not run on {device_type}. Use {native}.")
+    if kernels == "triton" and importlib.util.find_spec("triton") is None:
+        raise InputError("The GPU kernels need Triton, which is not installed. Install it, or choose the cpu device.")
+    return kernels
+
+
+def load_ops(kernels: str, device: torch.device) -> Ops:
+    if kernels == "plain":
+        return PlainOps()
+    ops = FastOps(importlib.import_module(_PACKAGES[kernels]))
+    if device.type == "cuda":
+        check_against_plain(ops, device)
+    return ops
+
+
+@contextmanager
+def tensor_cores(enabled: bool) -> Iterator[None]:
+    """Let float32 products on a GPU round their inputs to TF32. Sums and results stay float32."""
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32" if enabled else "ieee"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before

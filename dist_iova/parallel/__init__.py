@@ -1,0 +1,1 @@
+"""The process group, and which worker owns which users."""

@@ -1,0 +1,179 @@
+"""What an epoch and a full ranking cost here, beside the hardware's floor and, if it is given, a dense baseline."""
+
+import importlib.util
+import math
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import scipy.sparse as sp
+import torch
+
+from dist_iova import api
+from dist_iova.cluster.launch import local_device
+from dist_iova.data.feed import Feed
+from dist_iova.data.matrix import TRAIN, Matrix
+from dist_iova.data.split import split
+from dist_iova.data.store import Store
+from dist_iova.data.synthetic import planted_tastes
+from dist_iova.errors import InputError
+from dist_iova.evaluation.ranking import block_size
+from dist_iova.runs.folder import RunFolder
+from dist_iova.study import machine
+
+SHAPES = {  # users, items, draws
+    "ml-1m": (6_040, 3_260, 1_140_000),
+    "small-sparse": (10_000, 40_000, 300_000),
+    "ml-20m": (116_677, 20_108, 8_500_000),
+    "msd": (471_355, 41_140, 27_700_000),
+    "wide": (100_000, 1_000_000, 4_000_000),
+}
+YARDSTICK_WAYS = ("plain", "resident", "compiled")
+TOP_K = 100
+
+
+def bench(
+    data: str,
+    *,
+    model: str | None = None,
+    config: str | None = None,
+    settings: Mapping[str, Any] | None = None,
+    epochs: int = 3,
+    users: int | None = None,
+    workers: int = 1,
+    yardstick: Path | None = None,
+    ways: Sequence[str] = YARDSTICK_WAYS,
+) -> dict[str, Any]:
+    """`data` is a store or the name of a synthetic shape; `users` keeps only that many of its users."""
+    if yardstick and not yardstick.is_file():
+        raise InputError(f"--yardstick {yardstick} is not a file. Give the path of dense_vae.py.")
+    with tempfile.TemporaryDirectory(prefix="dist-iova-") as folder:
+        scratch = Path(folder)
+        synthetic = not Path(data).is_dir()
+        store = _write_store(_synthetic(data, yardstick), users, scratch / "data") if synthetic else Store.open(data)
+        if users and not synthetic:
+            store = _write_store(store.matrix, users, scratch / "data")
+        training = {"model": model, "config": config, "workers": workers}
+        settings = {**(settings or {}), "train.epochs": epochs, "train.patience": epochs}
+        ours, peak = machine.in_new_process(_measure, store, scratch, training, settings)
+        report = {"data": data, "synthetic": synthetic, **ours, "peak_memory_gib": peak if workers == 1 else None}
+        if yardstick:
+            report["yardstick"] = {
+                way: _with_peak(
+                    *machine.in_new_process(
+                        _measure_yardstick, yardstick, store, way, report["model"], report["batch_size"]
+                    )
+                )
+                for way in ways
+            }
+            for task in ("train", f"top{TOP_K}"):
+                fastest = max(figures[f"{task}_users_per_s"] for figures in report["yardstick"].values())
+                report[f"{task}_over_yardstick"] = report[f"{task}_users_per_s"] / fastest
+    return report
+
+
+def _with_peak(figures: dict[str, Any], peak: float) -> dict[str, Any]:
+    return {**figures, "peak_memory_gib": peak}
+
+
+def _import(path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    if spec is None or spec.loader is None:
+        raise InputError(f"--yardstick {path} is not a Python file. Give the path of dense_vae.py.")
+    sys.modules[path.stem] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _synthetic(shape: str, yardstick: Path | None) -> Matrix:
+    if shape not in SHAPES:
+        raise InputError(f"{shape} is neither a store nor a shape. The shapes are: {', '.join(SHAPES)}.")
+    matrix = _import(yardstick).interactions(shape) if yardstick else planted_tastes(*SHAPES[shape])
+    return split(sp.csr_array(matrix), hold_out=False, seed=0)
+
+
+def _write_store(matrix: Matrix, users: int | None, path: Path) -> Store:
+    matrix = matrix.take(np.arange(min(users or matrix.users, matrix.users)))
+    return Store.write(path, matrix, pa.array(np.arange(matrix.users)), pa.array(np.arange(matrix.items)), {}, {})
+
+
+def _measure(store: Store, scratch: Path, training: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    # Two users load and compile the kernels, so that the timed epochs do not.
+    start = time.perf_counter()
+    small = _write_store(store.matrix, 2, scratch / "small")
+    api.train(small, scratch / "warm", **training | {"workers": 1}, settings=settings | {"train.epochs": 1}, quiet=True)
+    shutil.rmtree(scratch / "warm")
+    warm_up = time.perf_counter() - start
+
+    start = time.perf_counter()
+    run = api.train(store, scratch / "run", **training, settings=settings)
+    whole, records, train = time.perf_counter() - start, run.metrics(), run.config["train"]
+    walls = np.diff([0, *(record["elapsed_seconds"] for record in records)])
+    evaluation = [record["seconds/evaluation"] for record in records]
+    epoch = float(np.median(walls - evaluation))
+    phases = [name for name in records[0] if name.startswith("seconds/")]
+    return {
+        "machine": machine.describe(run.execution["device"]),
+        "workers": run.execution["workers"],
+        "model": run.config["model"]["name"],
+        **{name: store.summary[name] for name in ("users", "items", "train")},
+        **{name: train[name] for name in ("batch_size", "kernels", "precision", "head")},
+        "warm_up_s": warm_up,
+        "start_and_finish_s": whole - records[-1]["elapsed_seconds"],
+        "epoch_s": epoch,
+        **{
+            f"{name.removeprefix('seconds/')}_s": statistics.median(record[name] for record in records)
+            for name in phases
+        },
+        "train_users_per_s": store.matrix.users / epoch,
+        **_rank_and_floors(run, store),
+    }
+
+
+def _rank_and_floors(run: RunFolder, store: Store) -> dict[str, float | None]:
+    train, users = run.config["train"], store.matrix.users
+    device = local_device(train["device"])
+    peak_gpu = torch.cuda.max_memory_allocated() / 2**30 if device.type == "cuda" else None
+    model, feed, size = run.load_model(device), Feed(store.matrix, device), block_size(device, TOP_K)
+
+    def rank(users: int) -> None:
+        for block in feed.blocks(np.split(np.arange(users), range(size, users, size))):
+            model.rank(block.rows(TRAIN), block.rows(TRAIN), TOP_K)
+
+    rank(min(users, size))
+    ranking_rate = users / machine.seconds(lambda: rank(users), device, at_least=1.0)
+
+    # Floors count only the head's products and Adam's three arrays, each read and written once a step.
+    ops, product = model.catalogue.ops, 2 * model.head.weight.values.numel()
+    weight_bytes = sum(tensor.nbytes for tensor in model.state_dict().values())
+    steps = math.ceil(users / train["batch_size"])
+    arithmetic = 3 * product * users / machine.flops_per_second(ops, device, train["precision"])
+    traffic = 6 * weight_bytes * steps / machine.bytes_per_second(device)
+    exact = train["head"] == "exact" and run.execution["workers"] == 1
+    return {
+        "train_users_per_s_at_floor": users / max(arithmetic, traffic) if exact else None,
+        f"top{TOP_K}_users_per_s": ranking_rate,
+        f"top{TOP_K}_users_per_s_at_floor": machine.flops_per_second(ops, device, "fp32") / product,
+        "weights_and_adam_gib": 3 * weight_bytes / 2**30,
+        "peak_gpu_gib": peak_gpu,
+    }
+
+
+def _measure_yardstick(path: Path, store: Store, way: str, model: str, batch_size: int) -> dict[str, Any]:
+    matrix = store.matrix
+    lengths = np.diff(matrix.offsets)
+    training = matrix.indices[np.repeat(np.arange(len(lengths)) % 3 == TRAIN.start, lengths)]
+    offsets = np.append(0, matrix.lengths(TRAIN).cumsum())
+    csr = sp.csr_matrix((np.ones(len(training), np.float32), training, offsets), (matrix.users, matrix.items))
+    del training
+    steps = 50 if torch.cuda.is_available() else max(1, 5000 // batch_size)
+    figures: dict[str, Any] = _import(path).measure(csr, model, way, batch_size, steps)
+    return figures

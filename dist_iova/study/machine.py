@@ -1,0 +1,66 @@
+"""This machine's name and ceilings, and the time and memory of a piece of work on it."""
+
+import multiprocessing
+import platform
+import re
+import resource
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from dist_iova.ops.interface import Ops
+
+T = TypeVar("T")
+
+
+def _proc_field(file: str, name: str) -> str | None:
+    path = Path("/proc", file)
+    found = re.search(rf"^{name}\s*:\s*(.+)$", path.read_text(), re.MULTILINE) if path.exists() else None
+    return found[1] if found else None
+
+
+def describe(device_name: str) -> str:
+    processor = f"{_proc_field('cpuinfo', 'model name') or platform.machine()}, {torch.get_num_threads()} threads"
+    return f"{processor if device_name == 'cpu' else f'{device_name} with {processor}'}, torch {torch.__version__}"
+
+
+def seconds(work: Callable[[], object], device: torch.device, at_least: float) -> float:
+    """The least time that `work` took, repeated for `at_least` seconds."""
+    times: list[float] = []
+    while sum(times) < at_least:
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        start = time.perf_counter()
+        work()
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def flops_per_second(ops: Ops, device: torch.device, precision: str) -> float:
+    side = 8192 if device.type == "cuda" else 1024
+    square = torch.randn(side, side, device=device).to(torch.bfloat16 if precision == "bf16" else torch.float32)
+    return 2 * side**3 / seconds(lambda: ops.product(square, square.T), device, 0.5)
+
+
+def bytes_per_second(device: torch.device) -> float:
+    """Read plus written, updating in place an array too large for any cache."""
+    values = torch.ones(1 << (28 if device.type == "cuda" else 25), device=device)
+    return 2 * values.nbytes / seconds(values.neg_, device, 0.5)
+
+
+def in_new_process(work: Callable[..., T], *arguments: Any) -> tuple[T, float]:
+    """The result, and the peak resident GiB of a process that did nothing else."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(work, *arguments).result(), pool.submit(_peak_gib).result()
+
+
+def _peak_gib() -> float:
+    # On Linux getrusage would include the parent's peak; elsewhere (macOS) it counts bytes.
+    peak = _proc_field("self/status", "VmHWM")
+    return int(peak.split()[0]) / 2**20 if peak else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**30

@@ -1,0 +1,61 @@
+"""Shows a run on standard error: a bar on a terminal, and a line an epoch in a log."""
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+from dist_iova.training.events import Advanced, EpochEnded, Event, Started
+
+
+class ProgressDisplay:
+    def __init__(self, quiet: bool = False) -> None:
+        self._console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, soft_wrap=True)
+        self._bar = Progress(
+            TextColumn("epoch {task.fields[epoch]}"),
+            BarColumn(),
+            TextColumn("{task.fields[rate]:,.0f} users/s"),
+            TimeRemainingColumn(),
+            TextColumn("left{task.fields[note]}"),
+            console=self._console,
+            transient=True,
+            redirect_stdout=False,
+            disable=quiet or not self._console.is_terminal,
+        )
+        self._task = self._bar.add_task("", epoch=1, rate=0, note="")
+
+    def __call__(self, event: Event) -> None:
+        match event:
+            case Started(config, execution, users):
+                self._users, self._train = users, config["train"]
+                self._console.print(_describe(config["model"]["name"], self._train, execution))
+                self._expect(best_epoch=0, validated=False)
+                self._bar.start()
+            case Advanced(epoch, users_done):
+                self._bar.update(self._task, epoch=epoch, completed=(epoch - 1) * self._users + users_done)
+                self._bar.update(self._task, rate=self._bar.tasks[0].speed or 0)
+            case EpochEnded(record, best_epoch):
+                metric = self._train["metric"]
+                score = record.get(f"validation/{metric}")
+                loss = next(value for name, value in record.items() if name.endswith("/loss"))
+                line = f"epoch {record['epoch']}  loss {loss:.2f}  {record['users_per_second']:,.0f} users/s"
+                if score is not None:
+                    line += f"  validation {metric} {score:.4f} (best: epoch {best_epoch})"
+                self._expect(best_epoch, validated=score is not None)
+                self._console.print(line)
+
+    def _expect(self, best_epoch: int, validated: bool) -> None:
+        last = min(self._train["epochs"], best_epoch + self._train["patience"]) if validated else self._train["epochs"]
+        self._bar.update(self._task, total=last * self._users, note=" unless it improves" if validated else " at most")
+
+    def close(self) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+
+def _describe(model: str, train: dict, execution: dict) -> str:
+    path = [f"{train['kernels']} kernels", train["precision"], f"{train['head']} head"]
+    path += [
+        name
+        for name, used in (("CUDA graphs", execution["cuda_graphs"]), ("streamed rows", execution["streamed"]))
+        if used
+    ]
+    return f"Training {model} on {execution['workers']} × {execution['device']}, batch {train['batch_size']}: {', '.join(path)}."
