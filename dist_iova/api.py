@@ -27,7 +27,7 @@ def prepare(source: Any, out: PathLike, *, test: Any = None, **options: Any) -> 
     """Filter and split a log into the store `out`.
 
     `source` and `test` are each a path, a data frame, an Arrow table, a scipy matrix, or a list of them. `options` are
-    user, item, rating, format, sep, encoding, header, min_rating, min_user, min_item, split and seed.
+    user, item, rating, format, sep, encoding, header, trim, min_rating, min_user, min_item, split and seed.
     """
     from dist_iova.config import override
     from dist_iova.data.prepare import PrepareOptions, prepare_store

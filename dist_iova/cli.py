@@ -33,8 +33,9 @@ Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help=
 Column = Annotated[str | None, Option(metavar="COL", help="A name or a 0-based position.")]
 Format = Annotated[str | None, Option(help="csv, tsv or parquet, where the file's ending does not say.")]
 Separator = Annotated[str | None, Option(help="The separator, where it is not found.")]
-Encoding = Annotated[str | None, Option(help="utf-8 (the default), utf-16 or latin-1.")]
+Encoding = Annotated[str | None, Option(help="Such as cp1252 or utf-16. The default is utf-8.")]
 Header = Annotated[bool | None, Option("--header/--no-header", help="Whether the first row names the columns.")]
+Trim = Annotated[bool | None, Option("--trim/--no-trim", help="Whether spaces around an id are dropped.")]
 MinRating = Annotated[float | None, Option(help="Keep events rated at least this.")]
 
 
@@ -84,6 +85,7 @@ def prepare(
     sep: Separator = None,
     encoding: Encoding = None,
     header: Header = None,
+    trim: Trim = None,
     min_rating: MinRating = None,
     min_user: Annotated[int | None, Option(help="Keep users with at least this many events.")] = None,
     min_item: Annotated[int | None, Option(help="Keep items with at least this many events.")] = None,
@@ -93,7 +95,9 @@ def prepare(
     as_json: AsJson = False,
 ) -> None:
     """Filter and split logs into a store."""
-    reading = _given(user=user, item=item, rating=rating, format=format, sep=sep, encoding=encoding, header=header)
+    reading = _given(
+        user=user, item=item, rating=rating, format=format, sep=sep, encoding=encoding, header=header, trim=trim
+    )
     choosing = _given(min_rating=min_rating, min_user=min_user, min_item=min_item, split=split, seed=seed)
     _show(api.prepare(inputs, out, test=test, **reading, **choosing).summary, as_json)
 
@@ -150,6 +154,7 @@ def recommend(
     sep: Separator = None,
     encoding: Encoding = None,
     header: Header = None,
+    trim: Trim = None,
     min_rating: MinRating = None,
     workers: Workers = 1,
     device: Device = "auto",
@@ -157,7 +162,9 @@ def recommend(
     as_json: AsJson = False,
 ) -> None:
     """Write each user's best unseen items."""
-    reading = _given(user=user, item=item, rating=rating, format=format, sep=sep, encoding=encoding, header=header)
+    reading = _given(
+        user=user, item=item, rating=rating, format=format, sep=sep, encoding=encoding, header=header, trim=trim
+    )
     reading |= _given(min_rating=min_rating, data=data, history=history or None)
     _show(api.recommend(run, out, k, workers=workers, device=device, overwrite=overwrite, **reading), as_json)
 

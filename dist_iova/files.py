@@ -61,7 +61,8 @@ def read_manifest(folder: Path, kind: str, version: int, maker: str) -> dict[str
 @contextmanager
 def reading(path: Path, *also: type[Exception]) -> Iterator[None]:
     """Report a stored file that does not load as damaged."""
+    failures: tuple[type[Exception], ...] = (OSError, ValueError, KeyError, EOFError, *also)
     try:
         yield
-    except (OSError, ValueError, KeyError, EOFError, *also) as error:
+    except failures as error:
         raise InputError(f"{path} is missing or damaged ({error}). Restore it, or make its folder again.") from error

@@ -24,6 +24,7 @@ class LogOptions(Section):
     sep: str | None = None
     encoding: str = "utf-8"
     header: bool | None = None
+    trim: bool | None = None
 
 
 def _simplified(name: str) -> str:

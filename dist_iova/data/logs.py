@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import duckdb
@@ -39,18 +40,37 @@ def read_log(sources: Any, options: LogOptions, min_rating: float | None = None,
         with duckdb.connect(config={**settings, "autoinstall_known_extensions": "false"}) as database:
             database.execute("SET enable_progress_bar = false")
             database.execute("CREATE TABLE events (user VARCHAR, item VARCHAR, liked BOOLEAN)")
-            id_types = []
-            for source in sources:
-                with explained(describe(source)):
-                    id_types.append(_load(database, source, options, like or LogOptions(), min_rating))
-            return _index(database, *zip(*id_types, strict=True))
+            id_types, unquoted = [], False
+            for given in sources:
+                with explained(describe(given)):
+                    source = open_source(database, given, options, Path(spill))
+                    id_types.append(_load(database, source, describe(given), options, like or LogOptions(), min_rating))
+                unquoted |= source.unquoted
+            log = _index(database, *zip(*id_types, strict=True))
+            if unquoted and options.trim is None:
+                _refuse_stray_spaces(database, ", ".join(map(describe, sources)))
+            return log
+
+
+def _refuse_stray_spaces(database: duckdb.DuckDBPyConnection, name: str) -> None:
+    for role in ("user", "item"):
+        twins = f"SELECT a.id, b.id FROM {role}s a JOIN {role}s b ON trim(a.id) = b.id WHERE a.id != trim(a.id) LIMIT 1"
+        for spaced, bare in database.execute(twins).fetchall():
+            raise InputError(
+                f"{name} has the {role}s {spaced!r} and {bare!r}, which differ only by spaces. "
+                "Give --trim if they are the same, or --no-trim if they are not."
+            )
 
 
 def _load(
-    database: duckdb.DuckDBPyConnection, given: Any, options: LogOptions, like: LogOptions, min_rating: float | None
+    database: duckdb.DuckDBPyConnection,
+    source: Source,
+    name: str,
+    options: LogOptions,
+    like: LogOptions,
+    min_rating: float | None,
 ) -> tuple[str, str]:
     """Add a source's rows to `events`, and return the types of its user and item columns."""
-    source, name = open_source(database, given, options), describe(given)
 
     def place(role: str) -> int:
         return locate(role, getattr(options, role), getattr(like, role), source.names, source.headed, name)
@@ -63,19 +83,21 @@ def _load(
         raise InputError(f"{name}: {chosen}. Give each a column of its own.")
 
     liked = "true" if min_rating is None else f"{_rating(source, places['rating'])} >= {float(min_rating)!r}"
-    query = f"INSERT INTO events SELECT {_id(source, places['user'])}, {_id(source, places['item'])}, {liked} FROM "
+    user, item = (_id(source, places[role], bool(options.trim)) for role in ("user", "item"))
+    query = f"INSERT INTO events SELECT {user}, {item}, {liked} FROM "
     if database.execute(query + source.clause, source.parameters).fetchall() == [(0,)]:
         raise InputError(f"{name} has no events. Give a log with a row for each event.")
     return source.types[places["user"]], source.types[places["item"]]
 
 
-def _id(source: Source, place: int) -> str:
+def _id(source: Source, place: int, trim: bool) -> str:
     cell, limit = f"#{place + 1}", _EXACT_BELOW.get(source.types[place])
     if limit:  # as pandas makes of whole numbers with gaps
-        refusal = f"error('column {place} holds the floating-point id ' || {cell} || '; store ids as integers or text')"
+        refusal = f"error('column {place} holds the floating-point id ' || {cell} || '; give ids as integers or text')"
         exact = f"{cell} = floor({cell}) AND abs({cell}) < {limit}"
-        return f"CASE WHEN {cell} IS NULL OR isnan({cell}) THEN NULL WHEN {exact} THEN {cell}::BIGINT::VARCHAR ELSE {refusal} END"
-    text = f"ltrim({cell}, ' ')" if place in source.padded else f"{cell}::VARCHAR"
+        missing = f"{cell} IS NULL OR isnan({cell})"
+        return f"CASE WHEN {missing} THEN NULL WHEN {exact} THEN {cell}::BIGINT::VARCHAR ELSE {refusal} END"
+    text = f"trim({cell}::VARCHAR)" if trim or place in source.trimmed else f"{cell}::VARCHAR"
     return f"nullif({text}, '')"
 
 
@@ -84,9 +106,8 @@ def _rating(source: Source, place: int) -> str:
     cell = f"#{place + 1}"
     if source.types[place] != "VARCHAR":
         return f"nullif({cell}::DOUBLE, 'NaN')"
-    refusal = (
-        f"error('column {place} holds the rating \"' || {cell} || '\", which is not a number; correct it, or --rating')"
-    )
+    fix = "give a number, or another --rating"
+    refusal = f"error('column {place} holds the rating \"' || {cell} || '\", which is not a number; {fix}')"
     # One or two digits after a comma can only be decimals. Three could be thousands, and are refused.
     return rf"""nullif(coalesce(
         try_cast({cell} AS DOUBLE),

@@ -9,7 +9,7 @@ from dist_iova.data.matrix import Parts
 
 
 class Rows(NamedTuple):
-    """Row r belongs to user `spans[r, 0]` and holds the distinct items `items[spans[r, 1]:spans[r, 2]]`, in any order."""
+    """Row r is user `spans[r, 0]`, with the distinct items `items[spans[r, 1]:spans[r, 2]]` in any order."""
 
     items: Tensor  # int32
     spans: Tensor  # int64, rows × 3

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
-from dist_iova.config import Likelihood, OptimizerSettings
+from dist_iova.config import Fraction, Likelihood, OptimizerSettings
 from dist_iova.models.base import Carry, Figures, Phase
 from dist_iova.models.layers import Dense, Gaussian, tanh_layers
 from dist_iova.models.vae import Vae, VaeSettings
@@ -17,10 +17,12 @@ from dist_iova.ops.layers import Catalogue
 
 
 class IovaSettings(VaeSettings):
+    encoder_layers: tuple[PositiveInt, ...] = ()
     latent: PositiveInt = 128
     decoder_layers: tuple[PositiveInt, ...] = ()
     likelihood: Likelihood = "bernoulli"
-    beta: NonNegativeFloat = 1.0
+    dropout: Fraction = 0.4
+    beta: NonNegativeFloat = 0.35
     optimizer: OptimizerSettings = OptimizerSettings(learning_rate=2e-3)
     discriminator_layers: tuple[PositiveInt, ...] = (256, 256)
     discriminator_optimizer: OptimizerSettings = OptimizerSettings()

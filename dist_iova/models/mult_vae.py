@@ -1,4 +1,4 @@
-"""Mult-VAE (Liang, Krishnan, Hoffman and Jebara, 2018): multinomial likelihood, and a KL weight annealed up to a cap."""
+"""Mult-VAE (Liang, Krishnan, Hoffman and Jebara, 2018): multinomial likelihood and an annealed KL weight."""
 
 from pydantic import NonNegativeFloat
 

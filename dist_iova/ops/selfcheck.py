@@ -27,8 +27,8 @@ def check_against_plain(
             error = float((found - wanted).norm() / wanted.norm().clamp(min=1e-3))
             if not error <= (0 if name.startswith("exact") else tolerance):
                 raise DistIovaError(
-                    f"The kernels differ from their plain definition on {device}: {name} ({dtype}) is off by {error:.1e}. "
-                    "Please report this; train.kernels=plain trains without them."
+                    f"The kernels differ from their plain definition on {device}: {name} ({dtype}) is off by "
+                    f"{error:.1e}. Please report this; train.kernels=plain trains without them."
                 )
 
 
@@ -60,8 +60,8 @@ def _results(
             yield f"{likelihood} {name}", result
 
     rule = Rule(torch.tensor([0.1, 0.9**3, 0.999**3], dtype=torch.float64, device=device), 0.9, 0.999, 0.5)
-    for moments in ((normal(padded, width), normal(padded, width).square() + 0.1), (None, None)):
-        slot = Slot(weights.clone(), *moments, None if dtype == torch.float32 else weights.to(dtype))
+    for first, second in ((normal(padded, width), normal(padded, width).square() + 0.1), (None, None)):
+        slot = Slot(weights.clone(), first, second, None if dtype == torch.float32 else weights.to(dtype))
         ops.step(slot, slice(16, padded), normal(padded - 16, width).to(dtype), rule)
         ops.step(slot, torch.tensor([1, padded - 1, 17], device=device), normal(3, width), rule)
         yield from ((f"optimiser {name}", tensor) for name, tensor in slot._asdict().items() if tensor is not None)

@@ -109,7 +109,8 @@ def _measure(store: Store, scratch: Path, training: dict[str, Any], settings: di
     # Two users load and compile the kernels, so that the timed epochs do not.
     start = time.perf_counter()
     small = _write_store(store.matrix, 2, scratch / "small")
-    api.train(small, scratch / "warm", **training | {"workers": 1}, settings=settings | {"train.epochs": 1}, quiet=True)
+    alone: dict[str, Any] = training | {"workers": 1}
+    api.train(small, scratch / "warm", **alone, settings=settings | {"train.epochs": 1}, quiet=True)
     shutil.rmtree(scratch / "warm")
     warm_up = time.perf_counter() - start
 

@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 import torch
 
+from dist_iova.config import TrainSettings
+
 Work = Callable[[], None]
 
 
@@ -37,3 +39,8 @@ class Graphs:
             graph.replay()
 
         return call
+
+
+def graphs_for(train: TrainSettings) -> Graphs | None:
+    """The plain operations and the sampled head have shapes that depend on the rows, so they cannot be captured."""
+    return Graphs() if (train.device, train.kernels, train.head) == ("cuda", "triton", "exact") else None

@@ -24,7 +24,7 @@ from dist_iova.parallel.group import Group
 from dist_iova.runs.folder import RunFolder
 from dist_iova.training.best import BestWeights
 from dist_iova.training.events import Advanced, EpochEnded, Report, Started
-from dist_iova.training.graphs import Graphs
+from dist_iova.training.graphs import graphs_for
 from dist_iova.training.resolve import resolve
 from dist_iova.training.stepper import COMMUNICATION, Stepper, diverged
 
@@ -43,7 +43,7 @@ class Trainer:
         )
         counts = torch.from_numpy(matrix.training_counts()).to(device)
         self.model.initialise(train.seed, (counts + 0.5) / (matrix.users + 1))
-        graphs = Graphs() if exact and device.type == "cuda" and train.kernels == "triton" else None
+        graphs = graphs_for(train)
         sampler = None if exact else Sampler(counts, train.negatives, ops)
         self.stepper = Stepper(self.model, group, train.seed, matrix.users, sampler, graphs)
         self.feed = Feed(matrix, device, train.stream)

@@ -58,4 +58,5 @@ def _describe(model: str, train: dict, execution: dict) -> str:
         for name, used in (("CUDA graphs", execution["cuda_graphs"]), ("streamed rows", execution["streamed"]))
         if used
     ]
-    return f"Training {model} on {execution['workers']} × {execution['device']}, batch {train['batch_size']}: {', '.join(path)}."
+    hardware = f"{execution['workers']} × {execution['device']}"
+    return f"Training {model} on {hardware}, batch {train['batch_size']}: {', '.join(path)}."

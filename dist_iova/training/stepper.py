@@ -71,7 +71,7 @@ class Stepper:
 
     def figures(self, *, reset: bool) -> dict[str, float]:
         """Means over users since the last reset, the same on every worker. Stops the run if one is not finite."""
-        means = {}
+        means: dict[str, float] = {}
         for runner in self.runners:
             if users := self._users_by_phase[runner.phase.name]:
                 values = (self.group.sum(runner.figure_sums.clone()) / users).tolist()
@@ -122,5 +122,6 @@ def _run_all(pieces: list[Callable[[], object]]) -> None:
 
 def diverged(symptom: str) -> DistIovaError:
     return DistIovaError(
-        f"Training diverged: {symptom}, so it is not finite. These weights were not saved. Lower model.optimizer.learning_rate."
+        f"Training diverged: {symptom}. Weights that are not finite are never saved. "
+        "Lower model.optimizer.learning_rate."
     )

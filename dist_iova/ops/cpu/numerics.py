@@ -30,7 +30,7 @@ def load(values: Array, at: int) -> Any:
     """`values[at]` as float32, from float32 or bf16."""
 
 
-def store(values: Array, at: int, value: Any) -> None:
+def store(values: Array, at: int | np.uint64, value: Any) -> None:
     """Set `values[at]`, rounding to the nearest even bf16 if that is what it holds."""
 
 

@@ -6,7 +6,6 @@ from torch import Tensor
 from dist_iova.data.rows import Rows
 from dist_iova.ops.gpu.noise import random_bits, row_state
 from dist_iova.ops.gpu.rows import entries_in_tile, span
-from dist_iova.ops.gpu.types import Pointer, Value
 from dist_iova.ops.noise import Dropout
 
 _ENTRIES, _COLUMNS = 64, 64
@@ -14,17 +13,17 @@ _ENTRIES, _COLUMNS = 64, 64
 
 @triton.jit(do_not_specialize=["first", "salt"])
 def _bag(
-    table: Pointer,
-    first: Value,
-    height: Value,
-    hidden: Pointer,
-    width: Value,
-    items: Pointer,
-    spans: Pointer,
-    salt: Value,
-    step: Pointer,
-    threshold: Value,
-    gain: Value,
+    table: tl.tensor,
+    first: tl.tensor,
+    height: tl.tensor,
+    hidden: tl.tensor,
+    width: tl.tensor,
+    items: tl.tensor,
+    spans: tl.tensor,
+    salt: tl.tensor,
+    step: tl.tensor,
+    threshold: tl.tensor,
+    gain: tl.tensor,
     BACKWARD: tl.constexpr,
     ENTRIES: tl.constexpr,
     COLUMNS: tl.constexpr,

@@ -5,20 +5,21 @@ from torch import Tensor
 
 from dist_iova.data.rows import Rows
 from dist_iova.ops.gpu.rows import entries_in_tile, span
-from dist_iova.ops.gpu.types import Pointer, Value
 
 _BLOCK, _ENTRIES, _WARPS = 2048, 256, 8
 
 
 @triton.jit
-def load_logits(logits: Pointer, bias: Pointer, columns: Value, mask: Value) -> Value:
+def load_logits(logits: tl.tensor, bias: tl.tensor, columns: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return tl.load(logits + columns, mask, other=0.0).to(tl.float32) + tl.load(
         bias + columns, mask, other=-float("inf")
     )
 
 
 @triton.jit
-def _add_log_sum_exp(logits: Pointer, bias: Pointer, width: Value, normaliser: Pointer, BLOCK: tl.constexpr) -> None:
+def _add_log_sum_exp(
+    logits: tl.tensor, bias: tl.tensor, width: tl.tensor, normaliser: tl.tensor, BLOCK: tl.constexpr
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     peak = tl.load(normaliser + row)
     total = tl.full((), 1.0, tl.float32)
@@ -34,14 +35,14 @@ def _add_log_sum_exp(logits: Pointer, bias: Pointer, width: Value, normaliser: P
 
 @triton.jit(do_not_specialize=["first"])
 def _logits_to_gradient(
-    logits: Pointer,
-    bias: Pointer,
-    width: Value,
-    first: Value,
-    items: Pointer,
-    spans: Pointer,
-    normaliser: Pointer,
-    losses: Pointer,
+    logits: tl.tensor,
+    bias: tl.tensor,
+    width: tl.tensor,
+    first: tl.tensor,
+    items: tl.tensor,
+    spans: tl.tensor,
+    normaliser: tl.tensor,
+    losses: tl.tensor,
     BLOCK: tl.constexpr,
     ENTRIES: tl.constexpr,
 ) -> None:
@@ -81,7 +82,13 @@ def _logits_to_gradient(
 
 @triton.jit
 def _pair_scores(
-    hidden: Pointer, weights: Pointer, width: Value, row: Pointer, item: Pointer, out: Pointer, BLOCK: tl.constexpr
+    hidden: tl.tensor,
+    weights: tl.tensor,
+    width: tl.tensor,
+    row: tl.tensor,
+    item: tl.tensor,
+    out: tl.tensor,
+    BLOCK: tl.constexpr,
 ) -> None:
     pair = tl.program_id(0)
     columns = tl.arange(0, BLOCK)

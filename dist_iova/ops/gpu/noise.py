@@ -4,7 +4,6 @@ import triton.language as tl
 from torch import Tensor
 
 from dist_iova.ops import noise
-from dist_iova.ops.gpu.types import Pointer, Value
 
 _GOLDEN = tl.constexpr(noise.GOLDEN)
 _FIRST_MULTIPLIER = tl.constexpr(noise.FIRST_MULTIPLIER)
@@ -13,7 +12,7 @@ _BITS = tl.constexpr(noise.BITS)
 
 
 @triton.jit
-def _absorb(state: Value, value: Value) -> Value:
+def _absorb(state: tl.tensor, value: tl.tensor) -> tl.tensor:
     x = state.to(tl.uint64) + value.to(tl.uint64) * _GOLDEN
     x = (x ^ (x >> 30)) * _FIRST_MULTIPLIER
     x = (x ^ (x >> 27)) * _SECOND_MULTIPLIER
@@ -21,18 +20,24 @@ def _absorb(state: Value, value: Value) -> Value:
 
 
 @triton.jit
-def row_state(salt: Value, step: Pointer, key: Value) -> Value:
+def row_state(salt: tl.tensor, step: tl.tensor, key: tl.tensor) -> tl.tensor:
     return _absorb(_absorb(salt, tl.load(step)), key)
 
 
 @triton.jit
-def random_bits(state: Value, column: Value) -> Value:
+def random_bits(state: tl.tensor, column: tl.tensor) -> tl.tensor:
     return (_absorb(state, column) >> (64 - _BITS)).to(tl.int32)
 
 
 @triton.jit(do_not_specialize=["salt"])
 def _uniform(
-    salt: Value, step: Pointer, keys: Pointer, stride: Value, out: Pointer, width: Value, BLOCK: tl.constexpr
+    salt: tl.tensor,
+    step: tl.tensor,
+    keys: tl.tensor,
+    stride: tl.tensor,
+    out: tl.tensor,
+    width: tl.tensor,
+    BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)

@@ -2,7 +2,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dist_iova.ops.gpu.types import Pointer, Value
 from dist_iova.ops.interface import ADAM_EPSILON, Rule, Slot
 
 _EPSILON = tl.constexpr(ADAM_EPSILON)
@@ -11,18 +10,18 @@ _BLOCK = 1024
 
 @triton.jit
 def _step(
-    weights: Pointer,
-    first: Pointer,
-    second: Pointer,
-    rounded: Pointer,
-    rows: Pointer,
-    width: Value,
-    gradient: Pointer,
-    count: Value,
-    schedule: Pointer,
-    first_weight: Value,
-    second_weight: Value,
-    weight_decay: Value,
+    weights: tl.tensor,
+    first: tl.tensor,
+    second: tl.tensor,
+    rounded: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    gradient: tl.tensor,
+    count: tl.tensor,
+    schedule: tl.tensor,
+    first_weight: tl.tensor,
+    second_weight: tl.tensor,
+    weight_decay: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)

@@ -8,13 +8,14 @@ from torch import Tensor
 from dist_iova.data.rows import Rows
 from dist_iova.ops.gpu.head import load_logits
 from dist_iova.ops.gpu.rows import entries_in_tile, span
-from dist_iova.ops.gpu.types import Pointer, Value
 
 _BLOCK, _BLOCKS, _ENTRIES = 16, 128, 128
 
 
 @triton.jit(do_not_specialize=["first"])
-def _hide(scores: Pointer, width: Value, first: Value, items: Pointer, spans: Pointer, ENTRIES: tl.constexpr) -> None:
+def _hide(
+    scores: tl.tensor, width: tl.tensor, first: tl.tensor, items: tl.tensor, spans: tl.tensor, ENTRIES: tl.constexpr
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     _, start, length = span(spans, row)
     for done in range(0, length, ENTRIES):
@@ -24,13 +25,13 @@ def _hide(scores: Pointer, width: Value, first: Value, items: Pointer, spans: Po
 
 @triton.jit(do_not_specialize=["first"])
 def _keys(
-    scores: Pointer,
-    bias: Pointer,
-    width: Value,
-    first: Value,
-    chosen: Pointer,
-    count: Value,
-    out: Pointer,
+    scores: tl.tensor,
+    bias: tl.tensor,
+    width: tl.tensor,
+    first: tl.tensor,
+    chosen: tl.tensor,
+    count: tl.tensor,
+    out: tl.tensor,
     BLOCK: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:

@@ -1,0 +1,105 @@
+import os
+import pickle
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+
+from dist_iova.data.rows import Rows
+from dist_iova.parallel.group import Group
+
+ROOT = Path(__file__).parent.parent
+REAL_DATA = Path(os.environ.get("DIST_IOVA_DATA", ROOT.parent / "shared" / "data"))
+CPU = torch.device("cpu")
+ALONE = Group(CPU)
+SMALL = {
+    "train.epochs": 3,
+    "train.batch_size": 50,
+    "train.device": "cpu",
+    "model.encoder_layers": [40],
+    "model.latent": 12,
+}
+
+
+def rows_of(*histories):
+    stops = np.cumsum([len(history) for history in histories])
+    spans = [[user, stop - len(histories[user]), stop] for user, stop in enumerate(stops)]
+    return Rows(
+        torch.tensor([item for history in histories for item in history], dtype=torch.int32), torch.tensor(spans)
+    )
+
+
+def events(store, parts):
+    """The (user id, item id) pairs in some parts of a store."""
+    users, items, matrix = store.user_ids.to_pylist(), store.item_ids.to_pylist(), store.matrix
+    return {
+        (users[user], items[item])
+        for user, bounds in enumerate(matrix.bounds(np.arange(matrix.users)))
+        for item in matrix.indices[bounds[parts.start] : bounds[parts.stop]]
+    }
+
+
+def weights_of(run):
+    return load_file(Path(run) / "weights.safetensors")
+
+
+def distance(found, wanted):
+    """The greatest ‖found − wanted‖ / ‖wanted‖ over the tensors of two sets of weights."""
+    assert found.keys() == wanted.keys()
+    return max(float((found[name] - wanted[name]).norm() / wanted[name].norm()) for name in wanted)
+
+
+def real_data(name):
+    if not (REAL_DATA / name).exists():
+        pytest.skip(f"{name} is not in {REAL_DATA}; set DIST_IOVA_DATA")
+    return REAL_DATA / name
+
+
+def _rank(rank, size, folder, work, arguments):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=size)
+    (folder / f"{rank}.pickle").write_bytes(pickle.dumps(work(Group.current("cpu"), *arguments)))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def on_ranks(size, folder, work, *arguments):
+    """What `work(group, *arguments)` returns on each of `size` gloo ranks."""
+    torch.multiprocessing.spawn(_rank, (size, folder, work, arguments), size)
+    return [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(size)]
+
+
+@cache
+def loopback_only():
+    """A command prefix for a private network and process table, or nothing where those cannot be had."""
+    prefix = ["unshare", "-npf", "--kill-child", "--mount-proc", "sh", "-c", 'ip link set lo up && "$@"', "-"]
+    try:
+        return prefix if subprocess.run([*prefix, "true"], capture_output=True).returncode == 0 else []
+    except FileNotFoundError:
+        return []
+
+
+def isolated(*command, env=None, check=True, cwd=None):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    done = subprocess.run(
+        [*loopback_only(), *map(str, command)],
+        capture_output=True,
+        text=True,
+        stdin=subprocess.DEVNULL,
+        timeout=400,
+        cwd=cwd,
+        env=os.environ | {"PATH": path} | (env or {}),
+    )
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def as_words(settings):
+    return [f"{key}={value}" for key, value in settings.items()]

@@ -1,0 +1,43 @@
+"""Public data sets, which are not part of the repository: these skip where they are absent."""
+
+import pytest
+
+import dist_iova
+from helpers import real_data
+
+TEN_CORE = {"user": 0, "item": 1, "rating": 2, "min_rating": 3, "min_user": 10, "min_item": 10}
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "counts"),
+    [
+        ("ml-1m/ratings.csv.gz", TEN_CORE, (834_449, 6_033, 3_123)),
+        ("ml-100k/u.data", TEN_CORE, (80_393, 939, 1_016)),
+        ("book-crossing/BX-Book-Ratings.csv.gz", TEN_CORE, (41_282, 1_807, 2_038)),
+        ("amazon-electronics/interactions.parquet", {}, (347_393, 20_247, 11_589)),
+    ],
+)
+def test_counts_after_filtering(name, options, counts, tmp_path):
+    summary = dist_iova.prepare(real_data(name), tmp_path, **options).summary
+    assert (summary["interactions"], summary["users"], summary["items"]) == counts
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("BX-Book-Ratings.slice.csv", {"encoding": "latin-1"}),
+        ("amazon2014_ratings_Electronics.slice.csv", {}),
+        ("amazon2018_Magazine_Subscriptions.slice.csv", {}),
+        ("ml1m_ratings.slice.dat", {"sep": "::"}),
+    ],
+)
+def test_every_row_of_a_publishers_file_is_accounted_for(name, options, tmp_path):
+    path = real_data(f"raw/{name}")
+    summary = dist_iova.prepare(path, tmp_path, user=0, item=1, **options).summary
+    assert summary["interactions"] + summary["dropped"]["duplicate"] == len(path.read_bytes().splitlines())
+
+
+@pytest.mark.parametrize(("model", "floor"), [("iova", 0.275), ("mult-vae", 0.247)])
+def test_default_quality_on_movielens_1m(model, floor, tmp_path):
+    store = dist_iova.prepare(real_data("ml-1m/ratings.csv.gz"), tmp_path / "data", **TEN_CORE)
+    assert dist_iova.evaluate(dist_iova.train(store, tmp_path / "run", model=model, quiet=True))["ndcg@10"] >= floor

@@ -1,0 +1,76 @@
+import pytest
+import torch
+
+import dist_iova
+from dist_iova.ops import cpu, sampled
+from dist_iova.ops.fast import FastOps
+from dist_iova.ops.interface import Wide
+from dist_iova.ops.noise import Dropout, Stream
+from dist_iova.ops.plain import PlainOps
+from helpers import SMALL, rows_of
+
+OPS, ITEMS = FastOps(cpu), 300
+ROWS = rows_of([5, 299, 0], [], [5, 17], list(range(100, 140)))
+COUNTS = (1000 / torch.arange(1, ITEMS + 1)).long().roll(50)
+
+
+def draw(sampler, step=0):
+    return sampler.draw(Stream.named(0, "negatives", torch.tensor(step)), ROWS, ROWS)
+
+
+def head(likelihood, sample=None):
+    generator = torch.Generator().manual_seed(0)
+    hidden, weights, bias = (torch.randn(shape, generator=generator) / 2 for shape in ((4, 6), (ITEMS, 6), (ITEMS,)))
+    d_weights, d_bias = torch.zeros_like(weights), torch.zeros_like(bias)
+    arguments = hidden, Wide(weights, d_weights.__setitem__), Wide(bias, d_bias.__setitem__), ROWS
+    if sample is None:
+        return *PlainOps().head(*arguments, likelihood, 0.25), d_weights, d_bias
+    return *sampled.head(OPS, *arguments, sample, likelihood, 0.25), d_weights, d_bias
+
+
+@pytest.mark.parametrize("likelihood", ["bernoulli", "multinomial"])
+def test_with_every_item_a_negative_it_is_the_exact_head(likelihood):
+    torch.testing.assert_close(head(likelihood, draw(sampled.Sampler(COUNTS, 10_000, OPS))), head(likelihood))
+
+
+@pytest.mark.parametrize("likelihood", ["bernoulli", "multinomial"])
+def test_on_average_it_has_the_exact_loss_and_gradients(likelihood):
+    sampler = sampled.Sampler(COUNTS, 100, OPS)
+    estimates = zip(*(head(likelihood, draw(sampler, step)) for step in range(2000)), strict=True)
+    for values, exact in zip(map(torch.stack, estimates), head(likelihood), strict=True):
+        standard_error = values.std(0).norm() / len(values) ** 0.5
+        # The multinomial's normaliser is unbiased, but its logarithm is not quite.
+        bias = 0.005 * exact.norm() if likelihood == "multinomial" else 0
+        assert (values.mean(0) - exact).norm() < 3 * standard_error + bias < 0.2 * exact.norm()
+
+
+@pytest.mark.parametrize("negatives", [1, 7, 299, 300])
+def test_negatives_are_distinct_and_stand_for_the_whole_catalogue(negatives):
+    sample = draw(sampled.Sampler(COUNTS, negatives, OPS))
+    assert len(sample.negatives.unique()) == len(sample.negatives) == negatives
+    assert sample.stands_for.sum() == ITEMS
+
+
+def test_only_touched_rows_get_a_gradient():
+    sample = draw(sampled.Sampler(COUNTS, 10, OPS))
+    changed = head("bernoulli", sample)[2].any(1).nonzero().flatten().tolist()
+    assert set(changed) == set(ROWS.items.tolist()) | set(sample.negatives.tolist())
+
+
+def test_the_row_sparse_bag_gradient_is_the_dense_one():
+    upstream, dropout = torch.randn(4, 6), Dropout(0.4, Stream.named(0, "dropout", torch.tensor(1)))
+    found, wanted = torch.zeros(ITEMS, 6), torch.zeros(ITEMS, 6)
+    sampled.bag_backward(ROWS, draw(sampled.Sampler(COUNTS, 10, OPS)), dropout, upstream, found.__setitem__)
+    PlainOps().bag_backward(ITEMS, ROWS, dropout, upstream, wanted.__setitem__)
+    torch.testing.assert_close(found, wanted)
+
+
+@pytest.mark.parametrize("model", ["iova", "mult-vae"])
+def test_it_learns_nearly_as_well_as_the_exact_head(store, model, tmp_path):
+    def recall(head):
+        settings = SMALL | {"train.epochs": 40, "train.head": head, "train.negatives": 50}
+        run = dist_iova.train(store, tmp_path / head, model=model, settings=settings, quiet=True)
+        assert run.config["train"]["head"] == head
+        return dist_iova.evaluate(run)["recall@20"]
+
+    assert recall("sampled") > 0.95 * recall("exact")
