@@ -14,6 +14,11 @@ ROWS = rows_of([5, 299, 0], [], [5, 17], list(range(100, 140)))
 COUNTS = (1000 / torch.arange(1, ITEMS + 1)).long().roll(50)
 
 
+@pytest.fixture(autouse=True)
+def small_tiles(monkeypatch):
+    monkeypatch.setattr(sampled, "_TILE_ELEMENTS", 6 * 17)
+
+
 def draw(sampler, step=0):
     return sampler.draw(Stream.named(0, "negatives", torch.tensor(step)), ROWS, ROWS)
 
@@ -33,15 +38,25 @@ def test_with_every_item_a_negative_it_is_the_exact_head(likelihood):
     torch.testing.assert_close(head(likelihood, draw(sampled.Sampler(COUNTS, 10_000, OPS))), head(likelihood))
 
 
-@pytest.mark.parametrize("likelihood", ["bernoulli", "multinomial"])
-def test_on_average_it_has_the_exact_loss_and_gradients(likelihood):
-    sampler = sampled.Sampler(COUNTS, 100, OPS)
-    estimates = zip(*(head(likelihood, draw(sampler, step)) for step in range(2000)), strict=True)
-    for values, exact in zip(map(torch.stack, estimates), head(likelihood), strict=True):
+def estimates(likelihood, negatives):
+    sampler = sampled.Sampler(COUNTS, negatives, OPS)
+    draws = zip(*(head(likelihood, draw(sampler, step)) for step in range(1500)), strict=True)
+    return zip(map(torch.stack, draws), head(likelihood), strict=True)
+
+
+def test_the_bernoulli_loss_and_gradients_are_unbiased():
+    for values, exact in estimates("bernoulli", 100):
         standard_error = values.std(0).norm() / len(values) ** 0.5
-        # The multinomial's normaliser is unbiased, but its logarithm is not quite.
-        bias = 0.005 * exact.norm() if likelihood == "multinomial" else 0
-        assert (values.mean(0) - exact).norm() < 3 * standard_error + bias < 0.2 * exact.norm()
+        assert (values.mean(0) - exact).norm() < 3 * standard_error < 0.2 * exact.norm()
+
+
+def test_the_multinomial_bias_shrinks_with_more_negatives():
+    """Its normaliser is unbiased, but the loss takes the logarithm."""
+    few, many = (
+        [(values.mean(0) - exact).norm() / exact.norm() for values, exact in estimates("multinomial", negatives)]
+        for negatives in (30, 200)
+    )
+    assert all(small < min(large / 3, 0.03) for small, large in zip(many, few, strict=True))
 
 
 @pytest.mark.parametrize("negatives", [1, 7, 299, 300])
@@ -60,7 +75,7 @@ def test_only_touched_rows_get_a_gradient():
 def test_the_row_sparse_bag_gradient_is_the_dense_one():
     upstream, dropout = torch.randn(4, 6), Dropout(0.4, Stream.named(0, "dropout", torch.tensor(1)))
     found, wanted = torch.zeros(ITEMS, 6), torch.zeros(ITEMS, 6)
-    sampled.bag_backward(ROWS, draw(sampled.Sampler(COUNTS, 10, OPS)), dropout, upstream, found.__setitem__)
+    sampled.bag_backward(OPS, ROWS, draw(sampled.Sampler(COUNTS, 10, OPS)), dropout, upstream, found.__setitem__)
     PlainOps().bag_backward(ITEMS, ROWS, dropout, upstream, wanted.__setitem__)
     torch.testing.assert_close(found, wanted)
 

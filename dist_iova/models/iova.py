@@ -23,11 +23,11 @@ class IovaSettings(VaeSettings):
     likelihood: Likelihood = "bernoulli"
     dropout: Fraction = 0.4
     beta: NonNegativeFloat = 0.35
-    optimizer: OptimizerSettings = OptimizerSettings(learning_rate=2e-3)
-    discriminator_layers: tuple[PositiveInt, ...] = (256, 256)
+    optimizer: OptimizerSettings = OptimizerSettings(learning_rate=3e-3)
+    discriminator_layers: tuple[PositiveInt, ...] = (128, 128)
     discriminator_optimizer: OptimizerSettings = OptimizerSettings()
     autoencoder_steps: PositiveInt = 1  # J₁
-    discriminator_steps: PositiveInt = 3  # J₂
+    discriminator_steps: PositiveInt = 2  # J₂
 
 
 class Iova(Vae):

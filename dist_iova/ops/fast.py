@@ -31,7 +31,9 @@ class FastOps:
         self.linear = kernels.linear
         self.bag = kernels.bag
         self.pair_scores = kernels.pair_scores
+        self.pair_sums = kernels.pair_sums
         self.step = kernels.step
+        self._room = torch.empty(0)
 
     def _tiles(self, items: int, height: int) -> Iterator[slice]:
         """Slices of the catalogue for which a `height` × tile array is of the size that the kernels like."""
@@ -39,6 +41,13 @@ class FastOps:
         tiles = -(-items // width)
         width = -(-items // (tiles * ALIGNMENT)) * ALIGNMENT
         return (slice(start, min(start + width, items)) for start in range(0, items, width))
+
+    def _room_for_logits(self, rows: int, table: Tensor) -> Tensor:
+        """Reused from step to step: on a CPU, faulting in fresh pages would add a third to the step."""
+        size = min(rows * len(table), max(KEPT_LOGIT_BYTES // table.itemsize, table.numel()))
+        if len(self._room) < size or (self._room.dtype, self._room.device) != (table.dtype, table.device):
+            self._room = table.new_empty(size)
+        return self._room
 
     def bag_backward(self, items: int, rows: Rows, dropout: Dropout, upstream: Tensor, sink: Sink) -> None:
         upstream = upstream.contiguous()
@@ -54,11 +63,13 @@ class FastOps:
         normaliser, kept = None, dict[int, Tensor]()
         if likelihood == "multinomial":
             normaliser = hidden.new_full((rows.size,), -torch.inf)
+            room = self._room_for_logits(rows.size, table)
             for tile in tiles:
-                logits = kernels.product(rounded, table[tile])
+                if rows.size * tile.stop <= len(room):
+                    space = room[rows.size * tile.start : rows.size * tile.stop]
+                    kept[tile.start] = space.view(rows.size, tile.stop - tile.start)
+                logits = kernels.product(rounded, table[tile], kept.get(tile.start))
                 kernels.add_log_sum_exp(logits, bias.values[tile], normaliser)
-                if rows.size * tile.stop * table.itemsize <= max(KEPT_LOGIT_BYTES, table.nbytes):
-                    kept[tile.start] = logits
 
         losses, d_hidden, d_bias = hidden.new_zeros(rows.size), torch.zeros_like(hidden), torch.empty_like(bias.values)
         for tile in tiles:

@@ -72,6 +72,9 @@ class Ops(Protocol):
     def pair_scores(self, hidden: Tensor, weights: Tensor, row: Tensor, item: Tensor) -> Tensor:
         """`hidden[row] · weights[item]` for each pair."""
 
+    def pair_sums(self, tile: slice, line: Tensor, source: Tensor, source_line: Tensor, factor: Tensor) -> Tensor:
+        """The rows `tile` of an array to which each pair adds `factor * source[source_line]` at row `line`."""
+
     def top_k(self, hidden: Tensor, weights: Tensor, bias: Tensor, seen: Rows, k: int) -> Ranking:
         """Each row's k best items that are neither seen nor have a bias of -inf."""
 

@@ -105,7 +105,9 @@ class Bag(nn.Module):
             return _Tap.apply(
                 hidden, lambda upstream: self.ops.bag_backward(len(weights), rows, dropout, upstream, sink)
             )
-        return _Tap.apply(hidden, lambda upstream: sampled.bag_backward(rows, sample, dropout, upstream, sink))
+        return _Tap.apply(
+            hidden, lambda upstream: sampled.bag_backward(self.ops, rows, sample, dropout, upstream, sink)
+        )
 
     def clean(self, rows: Rows) -> Tensor:
         """For scoring: no dropout, and no gradient for the table."""

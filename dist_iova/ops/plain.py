@@ -76,6 +76,11 @@ class PlainOps:
     def pair_scores(self, hidden: Tensor, weights: Tensor, row: Tensor, item: Tensor) -> Tensor:
         return (hidden[row] * weights[item]).sum(1)
 
+    def pair_sums(self, tile: slice, line: Tensor, source: Tensor, source_line: Tensor, factor: Tensor) -> Tensor:
+        return ((torch.arange(tile.start, tile.stop, device=line.device)[:, None] == line) * factor) @ source[
+            source_line
+        ]
+
     def top_k(self, hidden: Tensor, weights: Tensor, bias: Tensor, seen: Rows, k: int) -> Ranking:
         scores = (hidden @ weights.T + bias).masked_fill(_dense(seen, len(weights)).bool(), -torch.inf)
         scores, items = F.pad(scores, (0, k), value=-torch.inf).sort(dim=1, descending=True, stable=True)

@@ -4,6 +4,7 @@ Only rows that the global batch touches get a gradient, so a step's cost does no
 """
 
 import bisect
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -17,17 +18,21 @@ from dist_iova.ops.noise import Dropout, Stream
 from dist_iova.ops.plain import input_values
 
 POPULARITY_POWER = 0.5
+_TILE_ELEMENTS = 1 << 20  # the same on every machine, because workers reduce these gradients tile by tile
 
 
 class Sample(NamedTuple):
-    """What one step looks at. All but `row`, `item` and `place` are the same on every worker."""
+    """What one step looks at. The first two are the same on every worker."""
 
-    negatives: Tensor
+    touched: Tensor  # the negatives, then the other distinct items of the global batch
     stands_for: Tensor  # how many items each negative represents
-    touched: Tensor  # the distinct items of the global batch, ascending
     row: Tensor  # this worker's entries, row by row
     item: Tensor
     place: Tensor  # of each entry's item in `touched`
+
+    @property
+    def negatives(self) -> Tensor:
+        return self.touched[: len(self.stands_for)]
 
 
 class Sampler:
@@ -42,13 +47,18 @@ class Sampler:
         mass = (counts + 1).double().pow(POPULARITY_POWER).cumsum(0).tolist()
         self._starts = torch.tensor(_strata(mass, min(negatives, len(mass))), device=counts.device)
         self._sizes = self._starts.diff(append=self._starts.new_tensor([len(mass)]))
+        self._places = torch.empty_like(counts)
 
     def draw(self, stream: Stream, everyone: Rows, mine: Rows) -> Sample:
         uniform = self.ops.uniform(stream, self._starts, 1)[:, 0].double()
         negatives = self._by_popularity[self._starts + ((uniform + 1) / 2 * self._sizes).long()]
         row, item = mine.entries()
-        touched = (item if mine.size == everyone.size else everyone.entries()[1]).unique()
-        return Sample(negatives, self._sizes.float(), touched, row, item, torch.searchsorted(touched, item))
+        items = torch.cat([negatives, item if mine.size == everyone.size else everyone.entries()[1]])
+        # Each item's first appearance, without a sort and without a pass over the catalogue.
+        order = torch.arange(len(items), device=items.device)
+        touched = items[self._places.scatter_reduce_(0, items, order, "amin", include_self=False)[items] == order]
+        self._places[touched] = order[: len(touched)]
+        return Sample(touched, self._sizes.float(), row, item, self._places[item])
 
 
 def _strata(mass: list[float], count: int) -> list[int]:
@@ -62,27 +72,33 @@ def _strata(mass: list[float], count: int) -> list[int]:
     return starts
 
 
-def _sum_by(group: Tensor, groups: int, index: Tensor, source: Tensor, factor: Tensor) -> Tensor:
-    """For each group, the sum of `factor * source[index]` over its members."""
-    group, order = group.sort(stable=True)
-    offsets = torch.searchsorted(group, torch.arange(groups, device=group.device))
-    return F.embedding_bag(index[order], source, offsets, mode="sum", per_sample_weights=factor[order])
+def _tiles(sample: Sample, width: int) -> Iterator[slice]:
+    """Of `touched`. The first holds every negative."""
+    height = max(_TILE_ELEMENTS // width, len(sample.negatives))
+    return (slice(start, min(start + height, len(sample.touched))) for start in range(0, len(sample.touched), height))
 
 
-def bag_backward(rows: Rows, sample: Sample, dropout: Dropout, upstream: Tensor, sink: Sink) -> None:
+def bag_backward(ops: Ops, rows: Rows, sample: Sample, dropout: Dropout, upstream: Tensor, sink: Sink) -> None:
     values = input_values(rows, sample.row, sample.item, dropout)
-    sink(sample.touched, _sum_by(sample.place, len(sample.touched), sample.row, upstream.contiguous(), values))
+    for tile in _tiles(sample, upstream.shape[1]):
+        sink(sample.touched[tile], ops.pair_sums(tile, sample.place, upstream, sample.row, values))
 
 
-def _loss(own: Tensor, others: Tensor, sample: Sample, lengths: Tensor, likelihood: Likelihood) -> Tensor:
-    """From the logits of the rows' own items, and of the negatives (-inf where a row holds the negative)."""
-    if likelihood == "bernoulli":
-        return F.softplus(-own).sum() + (F.softplus(others) @ sample.stands_for).sum()
-    peak = others.detach().amax(1).scatter_reduce(0, sample.row, own.detach(), "amax")
-    total = ((others - peak[:, None]).exp() @ sample.stands_for).index_add(
-        0, sample.row, (own - peak[sample.row]).exp()
-    )
-    return (lengths * (peak + total.log())).sum() - own.sum()
+def _bernoulli(own: Tensor, others: Tensor, sample: Sample) -> Tensor:
+    loss = F.softplus(-own).sum() + (F.softplus(others) @ sample.stands_for).sum()
+    own.sigmoid_().sub_(1)
+    others.sigmoid_().mul_(sample.stands_for)
+    return loss
+
+
+def _multinomial(own: Tensor, others: Tensor, sample: Sample, lengths: Tensor) -> Tensor:
+    row = sample.row
+    peak = others.amax(1).scatter_reduce_(0, row, own, "amax")
+    loss = -own.sub_(peak[row]).sum()
+    total = others.sub_(peak[:, None]).exp_().mul_(sample.stands_for).sum(1).index_add_(0, row, own.exp_())
+    own.mul_((lengths / total)[row]).sub_(1)
+    others.mul_((lengths / total)[:, None])
+    return loss + (lengths * total.log()).sum()
 
 
 def head(
@@ -96,25 +112,28 @@ def head(
     scale: float,
 ) -> tuple[Tensor, Tensor]:
     """An estimate of `Ops.head`, equal to it when every item is a negative."""
-    row, item, negatives = sample.row, sample.item, sample.negatives
-    changed, places = torch.cat([sample.touched, negatives]).unique(return_inverse=True)
-    own_place, negative_place = places[sample.place], places[len(sample.touched) :]
-    column = torch.full_like(changed, -1).index_put_((negative_place,), torch.arange(len(negatives), device=row.device))
-    clash = column[own_place] >= 0
-
-    drawn = weights.values[negatives]
+    (touched, _, row, item, place), negatives = sample, sample.negatives
+    drawn, is_negative = weights.values[negatives], place < len(negatives)
     own = ops.pair_scores(hidden, weights.values, row, item) + bias.values[item]
     others = ops.product(hidden, drawn).add_(bias.values[negatives])
-    others[row[clash], column[own_place[clash]]] = -torch.inf
-    with torch.enable_grad():
-        loss = scale * _loss(own.requires_grad_(), others.requires_grad_(), sample, rows.lengths, likelihood)
-    d_own, d_others = torch.autograd.grad(loss, (own, others))
+    others[row[is_negative], place[is_negative]] = -torch.inf
+    # Either loss overwrites the logits with their gradient.
+    loss = (
+        _bernoulli(own, others, sample)
+        if likelihood == "bernoulli"
+        else _multinomial(own, others, sample, rows.lengths)
+    )
 
-    d_hidden = ops.product(d_others, drawn.T) + _sum_by(row, rows.size, item, weights.values, d_own)
+    d_hidden = ops.product(others, drawn.T).add_(ops.pair_sums(slice(0, rows.size), row, weights.values, item, own))
     if weights.sink:
-        gradient = _sum_by(own_place, len(changed), row, hidden.contiguous(), d_own)
-        weights.sink(changed, gradient.index_add_(0, negative_place, ops.product(d_others.T, hidden.T)))
+        scaled = hidden * scale
+        for tile in _tiles(sample, hidden.shape[1]):
+            gradient = ops.pair_sums(tile, place, scaled, row, own)
+            if tile.start == 0:
+                gradient[: len(negatives)] += ops.product(others.T, scaled.T)
+            weights.sink(touched[tile], gradient)
     if bias.sink:
-        gradient = hidden.new_zeros(len(changed)).index_add_(0, own_place, d_own)
-        bias.sink(changed, gradient.index_add_(0, negative_place, d_others.sum(0)))
-    return loss.detach(), d_hidden
+        gradient = hidden.new_zeros(len(touched)).index_add_(0, place, own)
+        gradient[: len(negatives)] += others.sum(0)
+        bias.sink(touched, gradient.mul_(scale))
+    return loss * scale, d_hidden.mul_(scale)

@@ -73,7 +73,9 @@ def _results(
     d_weights = torch.full_like(weights, torch.nan)
     ops.bag_backward(padded, rows, dropout, hidden, into(d_weights))
     yield "bag gradient", d_weights
-    yield "pair scores", ops.pair_scores(hidden, weights, *rows.entries())
+    row, item = rows.entries()
+    yield "pair scores", ops.pair_scores(hidden, weights, row, item)
+    yield "pair sums", ops.pair_sums(slice(7, items - 3), item, hidden, row, normal(len(row)))
     # Small whole numbers make every score exact, and ties common.
     ranking = ops.top_k(hidden.round(), (weights * width**0.5 / 3).round(), bias.round(), rows, 100)
     yield "exact top-k items", ranking.items

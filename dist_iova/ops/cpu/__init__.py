@@ -4,8 +4,9 @@ import numba
 import torch
 
 from dist_iova.ops.cpu.bag import bag, bag_gradient
-from dist_iova.ops.cpu.head import add_log_sum_exp, logits_to_gradient, pair_scores
+from dist_iova.ops.cpu.head import add_log_sum_exp, logits_to_gradient
 from dist_iova.ops.cpu.noise import uniform
+from dist_iova.ops.cpu.pairs import pair_scores, pair_sums
 from dist_iova.ops.cpu.product import linear, product
 from dist_iova.ops.cpu.step import step
 from dist_iova.ops.cpu.top_k import best_first, keep_best
@@ -19,6 +20,7 @@ __all__ = [
     "linear",
     "logits_to_gradient",
     "pair_scores",
+    "pair_sums",
     "product",
     "step",
     "uniform",
@@ -31,3 +33,7 @@ torch.set_num_threads(_threads)
 
 TILE_ELEMENTS = (1 << 18) * min(_threads, 16)  # 1 MiB a thread, about its L2 cache
 MIN_TILE_ITEMS = 512
+
+# glibc returns freed memory to the system, so each step would fault its temporaries in again. It stops doing that for
+# blocks up to the largest that it has seen freed, at most 32 MiB.
+torch.empty(31 << 20, dtype=torch.uint8)

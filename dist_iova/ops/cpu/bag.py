@@ -5,14 +5,8 @@ from torch import Tensor
 
 from dist_iova.data.rows import Rows
 from dist_iova.ops.cpu.noise import random_bits, row_state
-from dist_iova.ops.cpu.numerics import Array, array, f32, helper, kernel
+from dist_iova.ops.cpu.numerics import Array, add_scaled, array, f32, kernel
 from dist_iova.ops.noise import Dropout
-
-
-@helper
-def _add(target: Array, source: Array, factor: f32) -> None:
-    for column in range(len(target)):
-        target[column] += factor * source[column]
 
 
 @kernel
@@ -25,7 +19,7 @@ def _bag(
         out[row] = 0
         for item in items[start:stop]:
             if random_bits(state, item) >= threshold:
-                _add(out[row], weights[item], value)
+                add_scaled(out[row], weights[item], value)
 
 
 @kernel
@@ -50,7 +44,7 @@ def _bag_gradient(
             state, value = row_state(salt, step, user), f32(gain / np.sqrt(stop - start))
             for item in items[start:stop]:
                 if np.uint64(item - first - low) < np.uint64(high - low) and random_bits(state, item) >= threshold:
-                    _add(out[item - first], upstream[row], value)
+                    add_scaled(out[item - first], upstream[row], value)
 
 
 def _input(rows: Rows, dropout: Dropout) -> tuple[object, ...]:

@@ -1,5 +1,4 @@
 import numpy as np
-import torch
 from numba import prange
 from torch import Tensor
 
@@ -78,15 +77,6 @@ def _logits_to_gradient(
                 store(values, item - first, load(values, item - first) - f32(1))
 
 
-@kernel
-def _pair_scores(hidden: Array, weights: Array, row: Array, item: Array, out: Array) -> None:
-    for pair in prange(len(out)):
-        left, right, total = hidden[row[pair]], weights[item[pair]], f32(0)
-        for column in range(len(left)):
-            total += left[column] * right[column]
-        out[pair] = total
-
-
 def add_log_sum_exp(logits: Tensor, bias: Tensor, normaliser: Tensor) -> None:
     _add_log_sum_exp(array(logits), array(bias), array(normaliser))
 
@@ -96,9 +86,3 @@ def logits_to_gradient(
 ) -> None:
     multinomial, shifts = normaliser is not None, losses[:0] if normaliser is None else normaliser
     _logits_to_gradient(array(logits), array(bias), first, *map(array, rows), multinomial, array(shifts), array(losses))
-
-
-def pair_scores(hidden: Tensor, weights: Tensor, row: Tensor, item: Tensor) -> Tensor:
-    out = torch.empty(len(row))
-    _pair_scores(*map(array, (hidden.contiguous(), weights, row, item, out)))
-    return out

@@ -57,6 +57,12 @@ def _store(values: Array, at: int, value: Any) -> Callable[..., None]:
     return rounded if values.dtype == numba.uint16 else exact
 
 
+@helper
+def add_scaled(target: Array, source: Array, factor: f32) -> None:
+    for column in range(len(target)):
+        target[column] += factor * source[column]
+
+
 @numba.njit(forceinline=True, fastmath={"contract"}, cache=True)
 def exp_negative(x: Any) -> Any:
     """eˣ for x ≤ 0 to float32 accuracy, as arithmetic that vectorises (a call to libm does not).

@@ -24,9 +24,9 @@ def _transpose(source: Array, out: Array) -> None:
             out[column, row] = source[row, column]
 
 
-def product(left: Tensor, right: Tensor) -> Tensor:
+def product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     if not _ONEDNN or left.dtype != torch.float32 or min(*left.shape[1:], *right.shape) <= 1 or not len(left):
-        return left @ right.T
+        return torch.mm(left, right.T, out=out)
     if not left.is_contiguous():
         # oneDNN wants it row by row, and torch's transposing copy would take as long as the product.
         source, left = left.T.contiguous(), torch.empty(left.shape)
@@ -34,7 +34,7 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     if not right.T.is_contiguous():
         right = right.contiguous()
     result: Tensor = torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
-    return result
+    return result if out is None else out.copy_(result)
 
 
 class _Linear(torch.autograd.Function):

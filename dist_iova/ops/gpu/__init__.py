@@ -1,11 +1,13 @@
 """Triton kernels, with cuBLAS for the products. Nothing here waits for the device, so a step can be captured."""
 
+import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
 from dist_iova.ops.gpu.bag import bag, bag_gradient
-from dist_iova.ops.gpu.head import add_log_sum_exp, logits_to_gradient, pair_scores
+from dist_iova.ops.gpu.head import add_log_sum_exp, logits_to_gradient
 from dist_iova.ops.gpu.noise import uniform
+from dist_iova.ops.gpu.pairs import pair_scores, pair_sums
 from dist_iova.ops.gpu.step import step
 from dist_iova.ops.gpu.top_k import best_first, keep_best
 
@@ -18,6 +20,7 @@ __all__ = [
     "linear",
     "logits_to_gradient",
     "pair_scores",
+    "pair_sums",
     "product",
     "step",
     "uniform",
@@ -27,5 +30,5 @@ TILE_ELEMENTS = 1 << 26
 MIN_TILE_ITEMS = 2048
 
 
-def product(left: Tensor, right: Tensor) -> Tensor:
-    return left @ right.T
+def product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    return torch.mm(left, right.T, out=out)

@@ -1,4 +1,3 @@
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -80,23 +79,6 @@ def _logits_to_gradient(
     tl.atomic_add(losses + row, tl.sum(dense, 0) - tl.sum(sparse, 0), sem="relaxed")
 
 
-@triton.jit
-def _pair_scores(
-    hidden: tl.tensor,
-    weights: tl.tensor,
-    width: tl.tensor,
-    row: tl.tensor,
-    item: tl.tensor,
-    out: tl.tensor,
-    BLOCK: tl.constexpr,
-) -> None:
-    pair = tl.program_id(0)
-    columns = tl.arange(0, BLOCK)
-    left = tl.load(hidden + tl.load(row + pair) * width + columns, columns < width, other=0.0)
-    right = tl.load(weights + tl.load(item + pair) * width + columns, columns < width, other=0.0)
-    tl.store(out + pair, tl.sum(left * right, 0))
-
-
 def add_log_sum_exp(logits: Tensor, bias: Tensor, normaliser: Tensor) -> None:
     _add_log_sum_exp[(len(logits),)](logits, bias, len(bias), normaliser, BLOCK=_BLOCK, num_warps=_WARPS)
 
@@ -107,9 +89,3 @@ def logits_to_gradient(
     _logits_to_gradient[(len(logits),)](
         logits, bias, len(bias), first, *rows, normaliser, losses, BLOCK=_BLOCK, ENTRIES=_ENTRIES, num_warps=_WARPS
     )
-
-
-def pair_scores(hidden: Tensor, weights: Tensor, row: Tensor, item: Tensor) -> Tensor:
-    out, width = torch.empty(len(row), device=row.device), weights.shape[1]
-    _pair_scores[(len(row),)](hidden.contiguous(), weights, width, row, item, out, BLOCK=triton.next_power_of_2(width))
-    return out

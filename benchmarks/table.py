@@ -1,0 +1,94 @@
+"""Times the cases of docs/performance.md, and prints their table.
+
+python benchmarks/table.py [--yardstick dense_vae.py] [--only TEXT] [--json FILE]
+"""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from dist_iova.study.bench import YARDSTICK_WAYS, bench
+
+RECIPES = {"iova": "yardstick", "mult-vae": "yardstick-mult-vae"}
+HEADER = """\
+| Case | Training, users/s | At the floor | Yardstick | Ratio | Ratio to plain | Top-100, users/s | At the floor | Ratio | Peak GiB | Yardstick GiB |
+|---|--:|--:|--:|--:|--:|--:|--:|--:|--:|--:|"""  # noqa: E501
+
+
+class Case(NamedTuple):
+    shape: str
+    model: str
+    batch: int
+    cpu_epochs: int = 1
+    cpu_users: int | None = None  # where a whole epoch on two cores would take too long
+
+    def __str__(self) -> str:
+        return f"{self.shape}, {self.model}, batch {self.batch}"
+
+
+CASES = [
+    *(Case("ml-20m", model, 500, cpu_epochs=2) for model in RECIPES),
+    *(Case("msd", model, 500) for model in RECIPES),
+    *(Case("ml-20m", model, 4096) for model in RECIPES),
+    *(Case("msd", model, 4096, cpu_users=50_000) for model in RECIPES),
+    *(Case(shape, model, 500, cpu_epochs=3) for shape in ("ml-1m", "small-sparse") for model in RECIPES),
+    *(Case("wide", "mult-vae", batch, cpu_users=batch) for batch in (500, 4096)),
+    Case("wide", "iova", 4096, cpu_users=4096),
+]
+
+
+def measure(case: Case, yardstick: Path | None, **changes: Any) -> dict[str, Any]:
+    on_gpu = torch.cuda.is_available()
+    return bench(
+        case.shape,
+        config=RECIPES[case.model],
+        settings={"train.batch_size": case.batch, **changes},
+        epochs=5 if on_gpu else case.cpu_epochs,  # on a GPU, the first two capture the graphs
+        users=None if on_gpu else case.cpu_users,
+        yardstick=None if case.shape == "wide" else yardstick,  # its dense batches would not fit
+        ways=YARDSTICK_WAYS if case.batch == 500 else YARDSTICK_WAYS[1:],
+    )
+
+
+def row(case: Case, report: dict[str, Any]) -> str:
+    def peak(figures: dict[str, Any]) -> float | None:
+        return figures.get("peak_gpu_gib") or figures.get("peak_memory_gib")
+
+    ways, rate = report.get("yardstick", {}), report["train_users_per_s"]
+    fastest = max(ways.values(), key=lambda way: way["train_users_per_s"], default={})
+    cells = [
+        (rate, "{:,.0f}"),
+        (report["train_users_per_s_at_floor"], "{:,.0f}"),
+        (fastest.get("train_users_per_s"), "{:,.0f}"),
+        (report.get("train_over_yardstick"), "**{:.1f}×**"),
+        (rate / ways["plain"]["train_users_per_s"] if "plain" in ways else None, "{:.1f}×"),
+        (report["top100_users_per_s"], "{:,.0f}"),
+        (report["top100_users_per_s_at_floor"], "{:,.0f}"),
+        (report.get("top100_over_yardstick"), "**{:.1f}×**"),
+        (peak(report), "{:.2f}"),
+        (peak(fastest), "{:.2f}"),
+    ]
+    return f"| {case} | {' | '.join('' if value is None else form.format(value) for value, form in cells)} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--yardstick", type=Path, help="the dense baseline's script")
+    parser.add_argument("--only", default="", help="run the cases whose name contains this")
+    parser.add_argument("--json", type=Path, help="append each case's full report to this file")
+    arguments = parser.parse_args()
+    print(HEADER)
+    for case in CASES:
+        if arguments.only in str(case):
+            report = measure(case, arguments.yardstick)
+            print(row(case, report), flush=True)
+            if arguments.json:
+                with arguments.json.open("a") as file:
+                    print(json.dumps(report), file=file)
+
+
+if __name__ == "__main__":
+    main()
