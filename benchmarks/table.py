@@ -24,9 +24,11 @@ class Case(NamedTuple):
     batch: int
     cpu_epochs: int = 1
     cpu_users: int | None = None  # where a whole epoch on two cores would take too long
+    recipe: str | None = None  # in place of the yardstick's networks
+    stream: bool = False
 
     def __str__(self) -> str:
-        return f"{self.shape}, {self.model}, batch {self.batch}"
+        return f"{self.shape}, {self.recipe or self.model}, batch {self.batch}" + ", streamed" * self.stream
 
 
 CASES = [
@@ -37,28 +39,27 @@ CASES = [
     *(Case(shape, model, 500, cpu_epochs=3) for shape in ("ml-1m", "small-sparse") for model in RECIPES),
     *(Case("wide", "mult-vae", batch, cpu_users=batch) for batch in (500, 4096)),
     Case("wide", "iova", 4096, cpu_users=4096),
+    Case("ml-20m", "mult-vae", 500, stream=True),
+    Case("ml-20m", "mult-vae", 24_576, recipe="nvidia-mult-vae"),
 ]
 
 
-def measure(case: Case, yardstick: Path | None, **changes: Any) -> dict[str, Any]:
+def measure(case: Case, yardstick: Path | None) -> dict[str, Any]:
     on_gpu = torch.cuda.is_available()
     return bench(
         case.shape,
-        config=RECIPES[case.model],
-        settings={"train.batch_size": case.batch, **changes},
+        config=case.recipe or RECIPES[case.model],
+        settings={"train.batch_size": case.batch, "train.stream": case.stream},
         epochs=5 if on_gpu else case.cpu_epochs,  # on a GPU, the first two capture the graphs
         users=None if on_gpu else case.cpu_users,
-        yardstick=None if case.shape == "wide" else yardstick,  # its dense batches would not fit
+        yardstick=None if case.shape == "wide" or case.recipe or case.stream else yardstick,
         ways=YARDSTICK_WAYS if case.batch == 500 else YARDSTICK_WAYS[1:],
     )
 
 
 def row(case: Case, report: dict[str, Any]) -> str:
-    def peak(figures: dict[str, Any]) -> float | None:
-        return figures.get("peak_gpu_gib") or figures.get("peak_memory_gib")
-
     ways, rate = report.get("yardstick", {}), report["train_users_per_s"]
-    fastest = max(ways.values(), key=lambda way: way["train_users_per_s"], default={})
+    fastest: dict[str, Any] = max(ways.values(), key=lambda way: way["train_users_per_s"], default={})
     cells = [
         (rate, "{:,.0f}"),
         (report["train_users_per_s_at_floor"], "{:,.0f}"),
@@ -68,8 +69,8 @@ def row(case: Case, report: dict[str, Any]) -> str:
         (report["top100_users_per_s"], "{:,.0f}"),
         (report["top100_users_per_s_at_floor"], "{:,.0f}"),
         (report.get("top100_over_yardstick"), "**{:.1f}×**"),
-        (peak(report), "{:.2f}"),
-        (peak(fastest), "{:.2f}"),
+        (report["peak_memory_gib"], "{:.2f}"),
+        (fastest.get("peak_memory_gib"), "{:.2f}"),
     ]
     return f"| {case} | {' | '.join('' if value is None else form.format(value) for value, form in cells)} |"
 

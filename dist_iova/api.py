@@ -5,6 +5,8 @@ Each function imports what it needs, so that preparing data loads no torch and t
 
 from __future__ import annotations
 
+import logging
+import os
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -20,7 +22,9 @@ if TYPE_CHECKING:
     from dist_iova.parallel.group import Group
     from dist_iova.runs.folder import RunFolder
 
-PathLike = str | Path
+log = logging.getLogger(__name__)
+
+PathLike = str | os.PathLike[str]
 
 
 def prepare(source: Any, out: PathLike, *, test: Any = None, **options: Any) -> Store:
@@ -32,11 +36,11 @@ def prepare(source: Any, out: PathLike, *, test: Any = None, **options: Any) -> 
     from dist_iova.config import override
     from dist_iova.data.prepare import PrepareOptions, prepare_store
 
-    return prepare_store(source, Path(out), override(PrepareOptions(), options), test)
+    return prepare_store(source, Path(out).expanduser(), override(PrepareOptions(), options), test)
 
 
 def train(
-    data: PathLike | Store,
+    data: PathLike,
     out: PathLike,
     *,
     model: str | None = None,
@@ -55,19 +59,20 @@ def train(
     from dist_iova.data.store import Store
     from dist_iova.runs.folder import RunFolder
     from dist_iova.training.events import Event
-    from dist_iova.training.loop import Trainer
+    from dist_iova.training.loop import Trainer, explaining_out_of_memory
     from dist_iova.training.progress import ProgressDisplay
     from dist_iova.training.tracking import WandbMirror
 
-    require_vacant(Path(out), folder=True)
+    require_vacant(Path(out).expanduser(), folder=True)
     changes = (read_recipe(config) if config else {}) | ({"model.name": model} if model else {})
     wanted = models.configure(changes | dict(flatten(settings or {})))
-    store, folder = Store.open(data).verified(), Path(out).resolve()
+    store, folder = Store.open(data).verified(), Path(out).expanduser().resolve()
     # A worker configures the model again, because a class made by subscripting Config cannot be pickled.
     checked = wanted.model_dump()
 
     def job(group: Group, report: Listener) -> None:
-        Trainer(models.configure(checked), store, group, report).fit(folder)
+        with explaining_out_of_memory():
+            Trainer(models.configure(checked), store, group, report).fit(folder)
 
     with closing(ProgressDisplay(quiet)) as display, WandbMirror(wanted.tracking, folder) as mirror:
 
@@ -80,7 +85,7 @@ def train(
 
 
 def evaluate(
-    run: PathLike | RunFolder, *, data: PathLike | Store | None = None, workers: int = 1, device: str = "auto"
+    run: PathLike, *, data: PathLike | None = None, workers: int = 1, device: str = "auto"
 ) -> dict[str, float]:
     """Ranking metrics on the test split. `data` is where the run's store is now, if it has moved."""
     from dist_iova.cluster import launch
@@ -94,11 +99,11 @@ def evaluate(
 
 
 def recommend(
-    run: PathLike | RunFolder,
+    run: PathLike,
     out: PathLike,
     k: int = 10,
     *,
-    data: PathLike | Store | None = None,
+    data: PathLike | None = None,
     history: Any = None,
     workers: int = 1,
     device: str = "auto",
@@ -117,30 +122,34 @@ def recommend(
     from dist_iova.runs.folder import RunFolder
 
     check_k(k)
-    check_format(Path(out))
-    if not (overwrite and Path(out).is_file()):
-        require_vacant(Path(out), folder=False)
+    check_format(Path(out).expanduser())
+    if not (overwrite and Path(out).expanduser().is_file()):
+        require_vacant(Path(out).expanduser(), folder=False)
     if history is not None and data is not None:
         raise InputError("Both --data and --history were given. Give one source of users.")
     if history is None and options:
         raise InputError(f"The option {next(iter(options))} describes a log, but no --history was given. Give one.")
-    folder, path = RunFolder.open(run), Path(out).resolve()
+    folder, path = RunFolder.open(run), Path(out).expanduser().resolve()
     with ExitStack() as stack:
         if history is None:
             store = folder.training_store() if data is None else Store.open(data).verified()
         else:
             from dist_iova.config import override
-            from dist_iova.data.columns import LogOptions
             from dist_iova.data.prepare import PrepareOptions, prepare_store
 
             # Beside the output, where every worker can map it.
             scratch = stack.enter_context(scratch_beside(path))
             reading = override(PrepareOptions(split="none"), options)
-            store = prepare_store(history, scratch / "history", reading, like=LogOptions(**folder.data["columns"]))
-        return launch.run(lambda group, _: write_lists(folder, store, path, k, group), workers, device)
+            store = prepare_store(history, scratch / "history", reading, earlier=folder.data["columns"])
+        summary = launch.run(lambda group, _: write_lists(folder, store, path, k, group), workers, device)
+    if summary["escaped_ids"]:
+        log.warning(
+            "Ids that a spreadsheet would run begin with an apostrophe in %s. Parquet keeps them as they are.", out
+        )
+    return summary
 
 
-def load(run: PathLike | RunFolder, *, device: str = "auto") -> Recommender:
+def load(run: PathLike, *, device: str = "auto") -> Recommender:
     """A run's best weights, ready for `.recommend(histories, k)`."""
     from dist_iova.cluster.launch import local_device
     from dist_iova.inference.recommender import Recommender

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import signal
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -192,11 +193,12 @@ def bench(
 
 
 def main() -> None:
-    handler = logging.StreamHandler()
-    logging.getLogger("dist_iova").addHandler(handler)
+    logging.getLogger("dist_iova").handlers = [logging.StreamHandler()]
     logging.getLogger("dist_iova").setLevel(logging.INFO)
     if "TORCHELASTIC_RUN_ID" in os.environ and os.environ["RANK"] != "0":
         sys.stdout = Path(os.devnull).open("w")  # noqa: SIM115  # under torchrun, one rank prints the result
+    # So that a scheduler's SIGTERM, like Ctrl-C, saves the best weights and removes partial output.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
         app(prog_name="dist-iova")
     except (DistIovaError, OSError) as error:

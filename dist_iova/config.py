@@ -1,6 +1,7 @@
 """Typed settings and their defaults. A model's own settings are declared in its file."""
 
 import difflib
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Generic, Literal, TypeVar
@@ -101,6 +102,7 @@ def override(defaults: S, changes: Mapping[str, Any]) -> S:
         problems = {".".join(map(str, problem["loc"])) + ".": problem["msg"] for problem in error.errors()}
         key = next(key for key in given if any(place.startswith(key + ".") for place in problems))
         wanted = ", or ".join(text.lower() for place, text in problems.items() if place.startswith(key + "."))
+        wanted = wanted.replace("a valid tuple", "a list, such as [600,200]")
         raise InputError(f"Setting {key} is {given[key]!r}: {wanted}.") from None
 
 
@@ -116,7 +118,7 @@ def parse_overrides(assignments: list[str]) -> dict[str, Any]:
     return changes
 
 
-def read_recipe(name: str | Path) -> dict[str, Any]:
+def read_recipe(name: str | os.PathLike[str]) -> dict[str, Any]:
     """The overrides in a YAML file, or in the shipped recipe of that name, as dotted keys."""
     package = Path(__file__).parent
     # A wheel carries conf/ as recipes/.
@@ -133,4 +135,4 @@ def read_recipe(name: str | Path) -> dict[str, Any]:
         raise InputError(
             f"{path} holds a {type(tree).__name__}. Write settings by section, such as `train: {{epochs: 50}}`."
         )
-    return dict(flatten(tree))
+    return dict(flatten({section: values for section, values in tree.items() if values is not None}))

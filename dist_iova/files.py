@@ -41,6 +41,19 @@ def staged(path: Path) -> Iterator[Path]:
         draft.replace(path.resolve())
 
 
+@contextmanager
+def staged_folder(path: Path) -> Iterator[Path]:
+    """As `staged`. An existing empty folder, which may be a mount or have its own permissions, is filled in place."""
+    existed = path.is_dir()
+    with scratch_beside(path / "draft") if existed else staged(path) as draft:
+        draft.mkdir(exist_ok=True)
+        yield draft
+        if existed:
+            # The manifest goes last: without it, the folder opens as nothing.
+            for file in sorted(draft.iterdir(), key=lambda file: file.suffix == ".json"):
+                file.rename(path / file.name)
+
+
 def write_manifest(folder: Path, kind: str, version: int, fields: dict[str, Any]) -> None:
     with staged(folder / f"{kind}.json") as path:
         path.write_text(json.dumps({"version": version, **fields}, indent=2) + "\n", encoding="utf-8")

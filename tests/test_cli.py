@@ -1,5 +1,6 @@
 import gzip
 import json
+import logging
 import shutil
 import sys
 
@@ -16,6 +17,8 @@ LOG = "user,item,rating\n" + "".join(f"u{n % 300},i{n * n % 997},{n % 5 + 1}\n" 
 @pytest.fixture
 def call(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(logging.getLogger("dist_iova"), "handlers", [])
+    monkeypatch.setattr(cli.signal, "signal", lambda *arguments: None)
 
     def call(*words):
         monkeypatch.setattr(sys, "argv", ["dist-iova", *map(str, words)])

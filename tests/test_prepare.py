@@ -40,6 +40,12 @@ FILES = {
     "padded-title.csv": (("Export,,\n,,\n" + text()).encode(), BY_POSITION),
     "mixed-ends.csv": (text().replace("\n", "\r\n  \n", 2).encode(), {}),
     "stray-space.csv": (text().replace("2,NA", "2 ,NA").encode(), {"trim": True}),
+    "commented.csv": (("# hello, big, world\n" + text()).encode(), BY_POSITION),
+    "joined.csv": ((text(ROWS[:2]) + text(ROWS[2:])).encode(), {}),
+    "quoted.tsv": (text(sep="\t", quote='"').encode(), {}),
+    "spaces.txt": (text(sep=" ").encode(), {}),
+    "pipes-inside.csv": (text([(*row, "a|b|c|d|e") for row in ROWS], header=None).encode(), BY_POSITION),
+    "numbered-header.csv": (text(header=("col1", "col2", "col3")).encode(), BY_POSITION),
     "no-last-newline.csv": (text().rstrip().encode(), {}),
     "tabs.tsv": (text(sep="\t").encode(), {}),
     "zipped.csv.gz": (gzip.compress(text().encode()), {}),
@@ -47,7 +53,7 @@ FILES = {
     "no-header.data": (text(header=None, sep="\t").encode(), BY_POSITION),
     "odd-header.csv": (text(header=("who", "what", "how much")).encode(), BY_POSITION),
     "named.csv": (text(header=("it's", 'a"; --', "x")).encode(), {"user": "it's", "item": 'A"; --', "rating": "x"}),
-    "colons.dat": (text(header=None, sep="::").encode(), BY_POSITION | {"sep": "::"}),
+    "colons.dat": (text(header=None, sep="::").encode(), BY_POSITION),
     "it's [a] *.csv": (text().encode(), {}),
 }
 
@@ -62,8 +68,31 @@ def test_a_file_as_people_save_it_gives_the_clean_result(name, tmp_path):
     assert store.summary["dropped"]["below_min_rating"] == 1
 
 
-def test_a_first_event_is_not_taken_for_a_header(tmp_path):
-    (tmp_path / "log.csv").write_text("ann,hat\nbob,cap\n")
+def test_a_stray_quote_in_tab_separated_text_swallows_no_row(tmp_path):
+    titles = ['"Heroes', "a,b,c", 'single 12"', '"Heroes" (live)']
+    (tmp_path / "log.tsv").write_text("".join(f"1\t{title}\n" for title in titles))
+    assert set(dist_iova.prepare(tmp_path / "log.tsv", tmp_path / "out", user=0, item=1).item_ids.to_pylist()) == set(
+        titles
+    )
+
+
+def test_a_frame_keeps_mixed_ids_apart_and_its_other_columns_do_not_matter(tmp_path):
+    users = pd.Series([1] * 5001 + ["0123", "123", None] + [1] * 5000, dtype=object)
+    frame = pd.DataFrame({"user": users, "item": 7, "rating": np.float32(3.6), "other": 1j})
+    assert dist_iova.prepare(frame, tmp_path, min_rating=3.6).user_ids.to_pylist() == ["1", "123", "0123"]
+
+
+def test_an_empty_output_folder_is_filled_and_not_replaced(tmp_path):
+    tmp_path.chmod(0o750)
+    before = tmp_path.stat()
+    dist_iova.prepare(sp.eye(3), tmp_path)
+    assert (tmp_path.stat().st_ino, tmp_path.stat().st_mode) == (before.st_ino, before.st_mode)
+    assert not list(tmp_path.glob(".*"))
+
+
+@pytest.mark.parametrize("content", ["ann,hat\nbob,cap\n", "anonymous,p1\nu1,p2\n", "7,034545104X\n8,123\n"])
+def test_a_first_event_is_not_taken_for_a_header(content, tmp_path):
+    (tmp_path / "log.csv").write_text(content)
     assert dist_iova.prepare(tmp_path / "log.csv", tmp_path / "out", user=0, item=1).summary["interactions"] == 2
 
 
@@ -114,7 +143,7 @@ def test_every_dropped_row_is_counted_by_cause(tmp_path):
 
 @pytest.mark.parametrize("value", [1.5, 2.0**60])
 def test_a_floating_point_id_that_may_have_been_rounded_is_refused(value, tmp_path):
-    with pytest.raises(dist_iova.InputError, match="floating-point id"):
+    with pytest.raises(dist_iova.InputError, match="floating-point user id"):
         dist_iova.prepare(pa.table({"user": [value], "item": [1]}), tmp_path / "out")
 
 

@@ -73,8 +73,9 @@ def test_unknown_items_are_counted_and_an_empty_history_is_served(run, tmp_path)
     assert np.isfinite(table["score"]).all()
 
 
-def test_a_history_without_a_header_is_read_like_the_training_log(tmp_path):
-    (tmp_path / "log.csv").write_text("10,1\n11,1\n12,2\n")
+@pytest.mark.parametrize("content", ["10,1\n11,1\n12,2\n", "item,session,user_id\n10,1,a\n11,1,a\n12,2,a\n"])
+def test_a_history_is_read_like_the_training_log(content, tmp_path):
+    (tmp_path / "log.csv").write_text(content)
     store = dist_iova.prepare(tmp_path / "log.csv", tmp_path / "data", user=1, item=0)
     run = dist_iova.train(store, tmp_path / "run", settings=SMALL, quiet=True)
     table, _ = written(run, tmp_path / "lists.parquet", 5, history=tmp_path / "log.csv")

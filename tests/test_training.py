@@ -57,9 +57,17 @@ def test_without_a_split_it_trains_a_fixed_number_of_epochs_on_everything(tmp_pa
         dist_iova.evaluate(run)
 
 
-def test_a_run_that_diverges_at_once_leaves_nothing(store, tmp_path):
-    settings = SMALL | {"model.optimizer.name": "sgd", "model.optimizer.learning_rate": 1e20}
-    with pytest.raises(dist_iova.DistIovaError, match="diverged"):
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"model.optimizer.name": "sgd", "model.optimizer.learning_rate": 1e20}, "diverged: autoencoder/loss"),
+        ({"model.optimizer.learning_rate": 1e30, "train.batch_size": 601}, "diverged: a weight"),
+        ({"model.latent": 10**13}, "out of memory"),
+    ],
+)
+def test_a_run_that_fails_at_once_leaves_nothing(store, settings, message, tmp_path):
+    settings = SMALL | settings
+    with pytest.raises(dist_iova.DistIovaError, match=message):
         dist_iova.train(store, tmp_path / "run", settings=settings, quiet=True)
     assert not list(tmp_path.iterdir())
 

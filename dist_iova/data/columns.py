@@ -2,16 +2,19 @@
 
 import re
 from collections.abc import Sequence
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from dist_iova.config import Section
 from dist_iova.errors import InputError
 
 Column = str | int
+Layout = dict[str, dict[str, Any]]
+"""For each role, the `position` of its column and its `name` (None without a header)."""
 
 _USUAL_NAMES = {
-    "user": ("user", "u", "customer", "visitor", "reviewer", "member", "account", "client"),
-    "item": ("item", "i", "movie", "product", "article", "book", "track", "song", "isbn", "asin", "sku"),
+    "user": ("user", "username", "uid", "customer", "visitor", "reviewer", "member", "account", "client"),
+    "item": ("item", "iid", "movie", "product", "article", "book", "track", "song", "isbn", "asin", "sku"),
     "rating": ("rating", "ratings", "bookrating", "overall", "stars", "score"),
 }
 
@@ -20,6 +23,7 @@ class LogOptions(Section):
     user: Column | None = None
     item: Column | None = None
     rating: Column | None = None
+    min_rating: float | None = None
     format: Literal["csv", "tsv", "parquet"] | None = None
     sep: str | None = None
     encoding: str = "utf-8"
@@ -27,60 +31,80 @@ class LogOptions(Section):
     trim: bool | None = None
 
 
-def _simplified(name: str) -> str:
-    """`User-ID`, `user_id:token` and `userId` are all `userid`."""
-    return re.sub(r"[\W_]", "", name.partition(":")[0].lower())
-
-
 def _usual(role: str, names: Sequence[str]) -> list[int]:
-    stems = _USUAL_NAMES[role]
-    spellings = {stem + suffix for stem in stems for suffix in ("", "id") if stem + suffix not in ("u", "i")}
-    return [place for place, name in enumerate(names) if _simplified(name) in spellings]
+    """`User-ID`, `user_id:token` and `userId` are all `user`."""
+    stems = (re.sub(r"[\W_]", "", name.partition(":")[0].lower()) for name in names)
+    return [place for place, stem in enumerate(stems) if {stem, stem.removesuffix("id")} & {*_USUAL_NAMES[role]}]
 
 
-def _is_position(column: Column) -> bool:
-    return isinstance(column, int) or column.isdecimal()
+def _is_name(column: Column | None) -> bool:
+    return isinstance(column, str) and not column.isdecimal()
 
 
-def _named(column: Column, names: Sequence[str]) -> list[int]:
+def _named(column: Column | None, names: Sequence[str]) -> list[int]:
     exact = [place for place, name in enumerate(names) if name == column]
-    return exact or [place for place, name in enumerate(names) if name.strip().lower() == str(column).strip().lower()]
+    return exact or [
+        place for place, name in enumerate(names) if column and name.strip().lower() == str(column).strip().lower()
+    ]
 
 
-def is_header(rows: Sequence[Sequence[str]], options: LogOptions) -> bool:
-    """Whether the first row names the columns: it has a name that is asked for or usual, or it alone has no digits."""
-    first, rest = rows[0], rows[1:]
-    asked = [column for column in (options.user, options.item, options.rating) if column and not _is_position(column)]
-    if any(_named(column, first) for column in asked) or (_usual("user", first) and _usual("item", first)):
-        return True
-    if any(re.fullmatch(r"\s*[-+]?[\d.,]+\s*", cell) for cell in first):
+@dataclass(frozen=True)
+class ColumnChooser:
+    options: LogOptions
+    earlier: Layout = field(default_factory=dict)  # of the log that a run was trained on
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        rated = self.options.rating is not None or self.options.min_rating is not None
+        return ("user", "item", "rating") if rated else ("user", "item")
+
+    def recognises(self, row: Sequence[str]) -> bool:
+        """Whether a row holds a column name that was asked for, or usual names for both the user and the item."""
+        asked = [getattr(self.options, role) for role in self.roles] + [old["name"] for old in self.earlier.values()]
+        return any(_named(name, row) for name in asked if _is_name(name)) or all(
+            _usual(role, row) for role in ("user", "item")
+        )
+
+    def choose(self, names: Sequence[str], headed: bool, source: str) -> Layout:
+        """`names` is the header or, without one, the first row."""
+        places = {role: self._locate(role, names, headed, source) for role in self.roles}
+        if len(set(places.values())) < len(places):
+            chosen = ", ".join(f"--{role} is column {place}" for role, place in places.items())
+            raise InputError(f"{source}: {chosen}. Give each a column of its own.")
+        return {role: {"position": place, "name": names[place] if headed else None} for role, place in places.items()}
+
+    def _locate(self, role: str, names: Sequence[str], headed: bool, source: str) -> int:
+        wanted, old = getattr(self.options, role), self.earlier.get(role, {})
+        if _is_name(wanted):
+            found = _named(wanted, names) if headed else []
+        elif wanted is None and headed:
+            found = _named(old.get("name"), names) or _usual(role, names)
+        else:
+            position = int(old.get("position", -1) if wanted is None else wanted)
+            found = [position] if 0 <= position < len(names) else []
+        if len(found) == 1:
+            return found[0]
+        if found:
+            problem = f"has {len(found)} columns that could be the {role}"
+        else:
+            problem = (
+                f"does not say which column is the {role}" if wanted is None else f"has no {role} column {wanted!r}"
+            )
+        listing = ", ".join(f"{place}: {name[:40]!r}" for place, name in enumerate(names[:30]))
+        shown = "Its columns are" if headed else "It has no header, and its first row is"
+        hint = ", and --sep if that should be several columns" if len(names) == 1 else ""
+        raise InputError(f"{source} {problem}. {shown} {listing}. Give --{role} a name or a 0-based position{hint}.")
+
+
+def looks_like_header(first: Sequence[str], rest: Sequence[Sequence[str]]) -> bool:
+    """It holds no number, and has a usual name, or stands above numbers, or is alone in having no digits."""
+
+    def all_match(pattern: str, cells: Sequence[str]) -> bool:
+        return any(cells) and all(re.fullmatch(pattern, cell) for cell in cells if cell)
+
+    number = r"\s*[-+]?[\d.,]+\s*"
+    if any(re.fullmatch(number, cell) for cell in first):
         return False
-    return any(
-        not re.search(r"\d", name) and any(cells) and all(re.search(r"\d", cell) for cell in cells if cell)
-        for name, *cells in zip(first, *rest, strict=True)
-        if name
-    )
-
-
-def locate(
-    role: str, wanted: Column | None, fallback: Column | None, names: Sequence[str], headed: bool, source: str
-) -> int:
-    """The position of the `role` column: the one asked for, else the one with a usual name, else `fallback`."""
-    found = _usual(role, names) if wanted is None and headed else []
-    column = wanted if wanted is not None or len(found) == 1 else fallback
-    if column is not None and _is_position(column):
-        found = [int(column)] if 0 <= int(column) < len(names) else []
-    elif column is not None:
-        found = _named(column, names) if headed else []
-    if len(found) == 1:
-        return found[0]
-    listing = ", ".join(f"{place}: {name[:40]!r}" for place, name in enumerate(names[:30]))
-    if len(found) > 1:
-        problem = f"has {len(found)} columns that could be the {role}"
-    elif column is not None:
-        problem = f"has no {role} column {column!r}"
-    else:
-        problem = f"does not say which column is the {role}"
-    shown = "Its columns are" if headed else "It has no header, and its first row is"
-    hint = ", and --sep if that should be several columns" if len(names) == 1 else ""
-    raise InputError(f"{source} {problem}. {shown} {listing}. Give --{role} a name or a 0-based position{hint}.")
+    kind = number if re.search(r"\d", "".join(first)) else r".*\d.*"
+    columns = zip(first, *rest, strict=False)
+    return bool(_usual("user", first)) or any(name and all_match(kind, cells) for name, *cells in columns)

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import scipy.sparse as sp
 
-from dist_iova.data.columns import LogOptions, locate
+from dist_iova.data.columns import ColumnChooser, Layout
 from dist_iova.data.sources import Source, describe, explained, open_source
 from dist_iova.errors import InputError
 
@@ -28,10 +28,10 @@ class Log:
     user_ids: pa.Array
     item_ids: pa.Array
     dropped: dict[str, int]  # rows, by cause
+    layout: Layout  # of the first source
 
 
-def read_log(sources: Any, options: LogOptions, min_rating: float | None = None, like: LogOptions | None = None) -> Log:
-    """`like` gives the user and item columns for a source where `options` and the header do not."""
+def read_log(sources: Any, chooser: ColumnChooser) -> Log:
     sources = sources if isinstance(sources, list | tuple) else [sources]
     if not sources:
         raise InputError("No log was given. Give at least one file or table.")
@@ -40,14 +40,13 @@ def read_log(sources: Any, options: LogOptions, min_rating: float | None = None,
         with duckdb.connect(config={**settings, "autoinstall_known_extensions": "false"}) as database:
             database.execute("SET enable_progress_bar = false")
             database.execute("CREATE TABLE events (user VARCHAR, item VARCHAR, liked BOOLEAN)")
-            id_types, unquoted = [], False
+            opened, id_types = [], []
             for given in sources:
                 with explained(describe(given)):
-                    source = open_source(database, given, options, Path(spill))
-                    id_types.append(_load(database, source, describe(given), options, like or LogOptions(), min_rating))
-                unquoted |= source.unquoted
-            log = _index(database, *zip(*id_types, strict=True))
-            if unquoted and options.trim is None:
+                    opened.append(open_source(database, given, chooser, Path(spill)))
+                    id_types.append(_load(database, opened[-1], describe(given), chooser.options.min_rating))
+            log = _index(database, opened[0].layout, *zip(*id_types, strict=True))
+            if chooser.options.trim is None and not all(source.exact for source in opened):
                 _refuse_stray_spaces(database, ", ".join(map(describe, sources)))
             return log
 
@@ -62,52 +61,38 @@ def _refuse_stray_spaces(database: duckdb.DuckDBPyConnection, name: str) -> None
             )
 
 
-def _load(
-    database: duckdb.DuckDBPyConnection,
-    source: Source,
-    name: str,
-    options: LogOptions,
-    like: LogOptions,
-    min_rating: float | None,
-) -> tuple[str, str]:
+def _load(database: duckdb.DuckDBPyConnection, source: Source, name: str, min_rating: float | None) -> tuple[str, str]:
     """Add a source's rows to `events`, and return the types of its user and item columns."""
-
-    def place(role: str) -> int:
-        return locate(role, getattr(options, role), getattr(like, role), source.names, source.headed, name)
-
-    places = {role: place(role) for role in ("user", "item")}
-    if min_rating is not None or options.rating is not None:
-        places["rating"] = place("rating")
-    if len(set(places.values())) < len(places):
-        chosen = ", ".join(f"--{role} is column {column}" for role, column in places.items())
-        raise InputError(f"{name}: {chosen}. Give each a column of its own.")
-
-    liked = "true" if min_rating is None else f"{_rating(source, places['rating'])} >= {float(min_rating)!r}"
-    user, item = (_id(source, places[role], bool(options.trim)) for role in ("user", "item"))
-    query = f"INSERT INTO events SELECT {user}, {item}, {liked} FROM "
-    if database.execute(query + source.clause, source.parameters).fetchall() == [(0,)]:
+    types = {row[0]: row[1] for row in database.execute(f"DESCRIBE {source.query}", source.parameters).fetchall()}
+    user, item = (_id(role, types[f"{role}_cell"]) for role in ("user", "item"))
+    liked = "true"
+    if min_rating is not None:
+        # A float32 3.6 is below the float64 3.6.
+        precision = "FLOAT" if types["rating_cell"] == "FLOAT" else "DOUBLE"
+        liked = f"{_rating(types['rating_cell'])} >= '{min_rating!r}'::{precision}"
+    query = f"INSERT INTO events SELECT {user}, {item}, {liked} FROM ({source.query})"
+    if database.execute(query, source.parameters).fetchall() == [(0,)]:
         raise InputError(f"{name} has no events. Give a log with a row for each event.")
-    return source.types[places["user"]], source.types[places["item"]]
+    return types["user_cell"], types["item_cell"]
 
 
-def _id(source: Source, place: int, trim: bool) -> str:
-    cell, limit = f"#{place + 1}", _EXACT_BELOW.get(source.types[place])
-    if limit:  # as pandas makes of whole numbers with gaps
-        refusal = f"error('column {place} holds the floating-point id ' || {cell} || '; give ids as integers or text')"
-        exact = f"{cell} = floor({cell}) AND abs({cell}) < {limit}"
-        missing = f"{cell} IS NULL OR isnan({cell})"
-        return f"CASE WHEN {missing} THEN NULL WHEN {exact} THEN {cell}::BIGINT::VARCHAR ELSE {refusal} END"
-    text = f"trim({cell}::VARCHAR)" if trim or place in source.trimmed else f"{cell}::VARCHAR"
-    return f"nullif({text}, '')"
+def _id(role: str, kind: str) -> str:
+    cell, limit = f"{role}_cell", _EXACT_BELOW.get(kind)
+    if not limit:
+        return f"nullif({cell}::VARCHAR, '')"
+    # pandas turns whole numbers with gaps into floats.
+    refusal = f"error('it has the floating-point {role} id ' || {cell} || '; give ids as integers or text')"
+    return f"""CASE WHEN {cell} IS NULL OR isnan({cell}) THEN NULL
+                    WHEN {cell} = floor({cell}) AND abs({cell}) < {limit} THEN {cell}::BIGINT::VARCHAR
+                    ELSE {refusal} END"""
 
 
-def _rating(source: Source, place: int) -> str:
+def _rating(kind: str) -> str:
     """The rating as a number, or NULL where there is none."""
-    cell = f"#{place + 1}"
-    if source.types[place] != "VARCHAR":
+    cell = "rating_cell"
+    if kind != "VARCHAR":
         return f"nullif({cell}::DOUBLE, 'NaN')"
-    fix = "give a number, or another --rating"
-    refusal = f"error('column {place} holds the rating \"' || {cell} || '\", which is not a number; {fix}')"
+    refusal = f"error('it has the rating \"' || {cell} || '\", which is not a number; give a number or --rating')"
     # One or two digits after a comma can only be decimals. Three could be thousands, and are refused.
     return rf"""nullif(coalesce(
         try_cast({cell} AS DOUBLE),
@@ -122,7 +107,9 @@ def _arrow_type(types: Sequence[str]) -> pa.DataType:
     return pa.uint64() if set(types) == {"UBIGINT"} else pa.large_string()
 
 
-def _index(database: duckdb.DuckDBPyConnection, user_types: Sequence[str], item_types: Sequence[str]) -> Log:
+def _index(
+    database: duckdb.DuckDBPyConnection, layout: Layout, user_types: Sequence[str], item_types: Sequence[str]
+) -> Log:
     cause = """CASE WHEN user IS NULL OR item IS NULL THEN 'no_id' WHEN liked IS NULL THEN 'no_rating'
                     WHEN NOT liked THEN 'below_min_rating' ELSE 'kept' END"""
     counts = dict(database.execute(f"SELECT {cause}, count(*) FROM events GROUP BY ALL").fetchall())
@@ -144,4 +131,4 @@ def _index(database: duckdb.DuckDBPyConnection, user_types: Sequence[str], item_
         done += len(chunk)
     matrix = sp.csr_array((np.ones(done, bool), (pairs[0], pairs[1])), shape=(len(ids[0]), len(ids[1])))
     dropped = {name: counts.get(name, 0) for name in ("no_id", "no_rating", "below_min_rating")}
-    return Log(matrix, ids[0], ids[1], {**dropped, "duplicate": done - matrix.nnz})
+    return Log(matrix, ids[0], ids[1], {**dropped, "duplicate": done - matrix.nnz}, layout)

@@ -3,15 +3,17 @@
 Any run of neighbouring parts is thus one span, so no union of splits is ever built.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 PARTS = 3
-_COUNTING_CHUNK = 1 << 16
+_USERS_A_PIECE = 1 << 16
 
 
 class Parts(NamedTuple):
@@ -47,8 +49,6 @@ class Matrix:
 
     def take(self, users: NDArray[np.int64]) -> "Matrix":
         """A compact copy of these users' rows."""
-        import pyarrow as pa
-
         rows = pa.LargeListArray.from_arrays(self._row_offsets, self.indices).take(users)
         return Matrix.from_lengths(np.diff(self.bounds(users)), rows.values.to_numpy().copy(), self.items)
 
@@ -58,13 +58,18 @@ class Matrix:
         known = indices >= 0
         return Matrix(np.append(0, np.cumsum(known))[self.offsets], indices[known], items)
 
+    def training_indices(self) -> Iterator[NDArray[np.int32]]:
+        """Every user's training items, a bounded piece at a time."""
+        for first in range(0, len(self.offsets) - 1, PARTS * _USERS_A_PIECE):
+            offsets = self.offsets[first : first + PARTS * _USERS_A_PIECE + 1]
+            in_training = np.repeat(np.arange(len(offsets) - 1) % PARTS == TRAIN.start, np.diff(offsets))
+            yield self.indices[offsets[0] : offsets[-1]][in_training]
+
     def training_counts(self) -> NDArray[np.int64]:
         """How many users have each item in their training part."""
         counts = np.zeros(self.items, np.int64)
-        for first in range(0, len(self.offsets) - 1, PARTS * _COUNTING_CHUNK):
-            offsets = self.offsets[first : first + PARTS * _COUNTING_CHUNK + 1]
-            in_training = np.repeat(np.arange(len(offsets) - 1) % PARTS == TRAIN.start, np.diff(offsets))
-            counts += np.bincount(self.indices[offsets[0] : offsets[-1]][in_training], minlength=self.items)
+        for indices in self.training_indices():
+            np.add.at(counts, indices, 1)
         return counts
 
     @cached_property

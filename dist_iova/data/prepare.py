@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pydantic import NonNegativeInt
 
 from dist_iova.config import Seed
-from dist_iova.data.columns import LogOptions
+from dist_iova.data.columns import ColumnChooser, Layout, LogOptions
 from dist_iova.data.ids import positions
 from dist_iova.data.logs import Log, read_log
 from dist_iova.data.split import k_core, split
@@ -20,7 +20,6 @@ from dist_iova.files import require_vacant
 
 
 class PrepareOptions(LogOptions):
-    min_rating: float | None = None
     min_user: NonNegativeInt = 1
     min_item: NonNegativeInt = 1
     split: Literal["per-user", "none"] = "per-user"
@@ -35,10 +34,10 @@ class _GivenTest(NamedTuple):
 
 
 def prepare_store(
-    sources: Any, out: Path, options: PrepareOptions, test: Any = None, like: LogOptions | None = None
+    sources: Any, out: Path, options: PrepareOptions, test: Any = None, earlier: Layout | None = None
 ) -> Store:
     require_vacant(out, folder=True)
-    log = read_log(sources, options, options.min_rating, like)
+    log = read_log(sources, ColumnChooser(options, earlier or {}))
     kept, users, items = k_core(log.matrix, options.min_user, options.min_item)
     dropped = {**log.dropped, "below_min_user_or_item": log.matrix.nnz - kept.nnz}
     if not kept.nnz:
@@ -46,13 +45,12 @@ def prepare_store(
     user_ids, item_ids = log.user_ids.take(users), log.item_ids.take(items)
     given = None
     if test is not None:
-        given = _align_test(read_log(test, options, options.min_rating), log, kept, user_ids, item_ids)
+        given = _align_test(read_log(test, ColumnChooser(options, log.layout)), log, kept, user_ids, item_ids)
         dropped |= given.dropped
 
     matrix = split(kept, options.split == "per-user", options.seed, given.matrix if given else None)
     notes = {"split": options.split, "unknown_test_users": given.unknown_users if given else 0, "dropped": dropped}
-    columns = options.model_dump(include={"user", "item"})
-    return Store.write(out, matrix, user_ids, item_ids, notes, columns, given.unreachable if given else None)
+    return Store.write(out, matrix, user_ids, item_ids, notes, log.layout, given.unreachable if given else None)
 
 
 def _nothing_left(dropped: dict[str, int], options: PrepareOptions) -> str:

@@ -1,6 +1,7 @@
 """A prepared data set on disk. Workers are given its path, and map its arrays."""
 
 import hashlib
+import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 from dist_iova.data.ids import ITEMS_FILE, USERS_FILE, read_ids, write_ids
 from dist_iova.data.matrix import TEST, TRAIN, VALIDATION, Matrix
 from dist_iova.errors import InputError
-from dist_iova.files import read_manifest, reading, staged, write_manifest
+from dist_iova.files import read_manifest, reading, staged_folder, write_manifest
 
 VERSION = 1
 _OFFSETS_FILE, _INDICES_FILE, _UNREACHABLE_FILE = "offsets.npy", "indices.npy", "unreachable.npy"
@@ -27,8 +28,9 @@ class Store:
     fingerprints: dict[str, str]  # each file's SHA-256
 
     @classmethod
-    def open(cls, path: "str | Path | Store") -> "Store":
-        return cls(Path(path).resolve(), **read_manifest(Path(path), "store", VERSION, "prepare"))
+    def open(cls, path: str | os.PathLike[str]) -> "Store":
+        path = Path(path).expanduser()
+        return cls(path.resolve(), **read_manifest(path, "store", VERSION, "prepare"))
 
     @classmethod
     def write(
@@ -45,8 +47,7 @@ class Store:
         parts = {"train": TRAIN, "validation": VALIDATION, "test": TEST}
         summary = {"users": matrix.users, "items": matrix.items, "interactions": len(matrix.indices)}
         summary |= {name: int(matrix.lengths(part).sum()) for name, part in parts.items()} | notes
-        with staged(path) as folder:
-            folder.mkdir()
+        with staged_folder(path) as folder:
             np.save(folder / _OFFSETS_FILE, matrix.offsets)
             np.save(folder / _INDICES_FILE, matrix.indices)
             if unreachable is not None:
@@ -82,7 +83,7 @@ class Store:
         if not self.summary[split]:
             raise InputError(
                 f"{self.path} has no {split} events (split {self.summary['split']!r}). "
-                "Prepare it with --split per-user, or with --test FILE."
+                "Prepare it with --test FILE, or with --split per-user from a log whose users have several events."
             )
 
     @cached_property

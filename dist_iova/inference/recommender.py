@@ -1,5 +1,6 @@
 """A loaded run, which serves histories with nothing but its own folder."""
 
+import logging
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
@@ -8,13 +9,15 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from dist_iova.data.columns import LogOptions
+from dist_iova.data.columns import ColumnChooser, LogOptions
 from dist_iova.data.ids import as_text, positions
-from dist_iova.data.matrix import Matrix
+from dist_iova.data.matrix import EVERYTHING, Matrix
 from dist_iova.errors import InputError
 from dist_iova.inference.serve import check_k, ranked_tables
 from dist_iova.parallel.group import Group
 from dist_iova.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
 
 
 class Recommender:
@@ -34,6 +37,10 @@ class Recommender:
         user_ids, matrix = self._from_lists(histories) if isinstance(histories, Mapping) else self._from_log(histories)
         if not matrix.users:
             raise InputError("No history was given. Give at least one, such as {'ann': ['item-1', 'item-2']}.")
+        if unknown := int((matrix.lengths(EVERYTHING) == 0).sum()):
+            log.warning(
+                "%d of %d histories hold no known item, and get the list of an empty one.", unknown, matrix.users
+            )
         return pa.concat_tables(ranked_tables(self.model, matrix, user_ids, self.run.item_ids, k, self._group))
 
     @cached_property
@@ -43,8 +50,10 @@ class Recommender:
     def _from_lists(self, histories: Mapping[Any, Any]) -> tuple[pa.Array, Matrix]:
         lengths, indices = [], []
         for user, items in histories.items():
-            if isinstance(items, str | bytes) or not isinstance(items, Iterable):
-                raise InputError(f"The history of user {user!r} is {items!r}. Give a list of item ids for each user.")
+            if isinstance(items, str | bytes) or hasattr(items, "columns") or not isinstance(items, Iterable):
+                raise InputError(
+                    f"The history of user {user!r} is a {type(items).__name__}. Give a list of item ids for each user."
+                )
             known = {self._item_index.get(_text(item), -1) for item in items} - {-1}
             lengths.append(len(known))
             indices += sorted(known)
@@ -57,9 +66,11 @@ class Recommender:
     def _from_log(self, source: Any) -> tuple[pa.Array, Matrix]:
         from dist_iova.data.logs import read_log
 
-        log, item_ids = read_log(source, LogOptions(), like=LogOptions(**self.run.data["columns"])), self.run.item_ids
-        matrix = Matrix.from_lengths(np.diff(log.matrix.indptr)[:, None], log.matrix.indices, len(log.item_ids))
-        return log.user_ids, matrix.renumbered(positions(log.item_ids, item_ids), len(item_ids))
+        events, item_ids = read_log(source, ColumnChooser(LogOptions(), self.run.data["columns"])), self.run.item_ids
+        matrix = Matrix.from_lengths(
+            np.diff(events.matrix.indptr)[:, None], events.matrix.indices, len(events.item_ids)
+        )
+        return events.user_ids, matrix.renumbered(positions(events.item_ids, item_ids), len(item_ids))
 
 
 def _text(raw: Any) -> str:

@@ -13,6 +13,7 @@ from dist_iova.data.rows import Rows
 from dist_iova.ops.batch import Batch
 from dist_iova.ops.interface import Ranking
 from dist_iova.ops.layers import Catalogue, Head, Table
+from dist_iova.ops.precision import tensor_cores
 
 Figures = dict[str, Tensor]
 """`loss`, which is minimised, and whatever else should be logged: each a `Batch.mean`."""
@@ -65,4 +66,5 @@ class Model(nn.Module, ABC):
 
     @torch.no_grad()
     def rank(self, history: Rows, seen: Rows, k: int) -> Ranking:
-        return self.head.top_k(self.embed(history), seen, k)
+        with tensor_cores(self.catalogue.precision == "bf16"):
+            return self.head.top_k(self.embed(history), seen, k)

@@ -33,7 +33,7 @@ class FastOps:
         self.pair_scores = kernels.pair_scores
         self.pair_sums = kernels.pair_sums
         self.step = kernels.step
-        self._room = torch.empty(0)
+        self._rooms: list[Tensor] = []  # never freed, because captured graphs hold their addresses
 
     def _tiles(self, items: int, height: int) -> Iterator[slice]:
         """Slices of the catalogue for which a `height` × tile array is of the size that the kernels like."""
@@ -45,9 +45,11 @@ class FastOps:
     def _room_for_logits(self, rows: int, table: Tensor) -> Tensor:
         """Reused from step to step: on a CPU, faulting in fresh pages would add a third to the step."""
         size = min(rows * len(table), max(KEPT_LOGIT_BYTES // table.itemsize, table.numel()))
-        if len(self._room) < size or (self._room.dtype, self._room.device) != (table.dtype, table.device):
-            self._room = table.new_empty(size)
-        return self._room
+        for room in self._rooms:
+            if len(room) >= size and room.dtype == table.dtype:
+                return room
+        self._rooms.append(table.new_empty(size))
+        return self._rooms[-1]
 
     def bag_backward(self, items: int, rows: Rows, dropout: Dropout, upstream: Tensor, sink: Sink) -> None:
         upstream = upstream.contiguous()

@@ -28,7 +28,7 @@ class Catalogue:
     items: int
     ops: Ops
     device: torch.device
-    bf16: bool = False
+    precision: str = "fp32"
 
 
 class Table(nn.Module):
@@ -36,12 +36,13 @@ class Table(nn.Module):
 
     values: Tensor
 
-    def __init__(self, catalogue: Catalogue, *shape: int, padding: float = 0.0, bf16: bool = False) -> None:
+    def __init__(self, catalogue: Catalogue, *shape: int, padding: float = 0.0, rounds: bool = False) -> None:
         super().__init__()
         self.catalogue = catalogue
         self.padded = torch.empty(-(-catalogue.items // ALIGNMENT) * ALIGNMENT, *shape, device=catalogue.device)
         self.padded[catalogue.items :] = padding
-        self.rounded = torch.empty_like(self.padded, dtype=torch.bfloat16) if bf16 else None
+        self.rounds = rounds  # whether training may read it through a bf16 copy
+        self.rounded: Tensor | None = None
         self.sink: Sink | None = None
         self.register_buffer("values", self.padded[: catalogue.items])
 
@@ -120,7 +121,7 @@ class Head(nn.Module):
     def __init__(self, catalogue: Catalogue, width: int, likelihood: Likelihood) -> None:
         super().__init__()
         self.ops, self.likelihood = catalogue.ops, likelihood
-        self.weight = Table(catalogue, width, bf16=catalogue.bf16)
+        self.weight = Table(catalogue, width, rounds=catalogue.precision == "bf16")
         # With a bias of -inf, padding has no loss, no gradient and no rank.
         self.bias = Table(catalogue, padding=-torch.inf)
 
@@ -129,13 +130,12 @@ class Head(nn.Module):
 
         Add it to a loss as it is: the tables' gradients are sent during this call, so a later factor would miss them.
         """
-        bias, rows, scale = self.bias.for_training(), batch.rows, batch.scale
+        arguments = hidden, self.weight.for_training(), self.bias.for_training(), batch.rows
         with torch.no_grad():
             if batch.sample is None:
-                result = self.ops.head(hidden, self.weight.for_training(), bias, rows, self.likelihood, scale)
+                result = self.ops.head(*arguments, self.likelihood, batch.scale)
             else:
-                weights = Wide(self.weight.padded, self.weight.sink)
-                result = sampled.head(self.ops, hidden, weights, bias, rows, batch.sample, self.likelihood, scale)
+                result = sampled.head(self.ops, *arguments, batch.sample, self.likelihood, batch.scale)
         return _KnownGradient.apply(hidden, *result)
 
     def top_k(self, hidden: Tensor, seen: Rows, k: int) -> Ranking:

@@ -3,8 +3,6 @@
 import importlib
 import importlib.util
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 
@@ -12,6 +10,7 @@ from dist_iova.errors import InputError
 from dist_iova.ops.fast import FastOps
 from dist_iova.ops.interface import Ops
 from dist_iova.ops.plain import PlainOps
+from dist_iova.ops.precision import tensor_cores
 from dist_iova.ops.selfcheck import check_against_plain
 
 _PACKAGES = {"numba": "dist_iova.ops.cpu", "triton": "dist_iova.ops.gpu"}
@@ -33,16 +32,6 @@ def load_ops(kernels: str, device: torch.device) -> Ops:
         return PlainOps()
     ops = FastOps(importlib.import_module(_PACKAGES[kernels]))
     if device.type == "cuda":
-        check_against_plain(ops, device)
+        with tensor_cores(False):
+            check_against_plain(ops, device)
     return ops
-
-
-@contextmanager
-def tensor_cores(enabled: bool) -> Iterator[None]:
-    """Let float32 products on a GPU round their inputs to TF32. Sums and results stay float32."""
-    matmul = torch.backends.cuda.matmul
-    before, matmul.fp32_precision = matmul.fp32_precision, "tf32" if enabled else "ieee"
-    try:
-        yield
-    finally:
-        matmul.fp32_precision = before

@@ -2,7 +2,9 @@
 
 import json
 import logging
+import os
 import shutil
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -19,7 +21,7 @@ from dist_iova.config import Config
 from dist_iova.data.ids import ITEMS_FILE, USERS_FILE, read_ids
 from dist_iova.data.store import Store
 from dist_iova.errors import InputError
-from dist_iova.files import read_manifest, reading, require_vacant, staged, write_manifest
+from dist_iova.files import read_manifest, reading, require_vacant, staged, staged_folder, write_manifest
 from dist_iova.models.base import Model
 from dist_iova.ops.layers import Catalogue
 from dist_iova.ops.select import choose_kernels, load_ops
@@ -43,20 +45,20 @@ class RunFolder:
         require_vacant(path, folder=True)
         data = {"path": str(store.path), "hash": store.hash, "summary": store.summary, "columns": store.columns}
         run = cls(path, config.model_dump(mode="json"), data, execution)
-        with staged(path) as folder:
-            folder.mkdir()
+        with staged_folder(path) as folder:
             for name in (USERS_FILE, ITEMS_FILE):
                 shutil.copyfile(store.path / name, folder / name)
             run._write_manifest(folder)
         return run
 
     @classmethod
-    def open(cls, path: "str | Path | RunFolder") -> "RunFolder":
-        run = cls(Path(path).resolve(), **read_manifest(Path(path), "run", VERSION, "train"))
+    def open(cls, path: str | os.PathLike[str]) -> "RunFolder":
+        path = Path(path).expanduser()
+        run = cls(path.resolve(), **read_manifest(path, "run", VERSION, "train"))
         if not run.finished and not run.has_weights:
             raise InputError(f"{path} has no weights yet. Wait for its first epoch, or train again.")
         if not run.finished:
-            log.warning("%s did not finish, or is still training. Its best weights so far are used.", Path(path))
+            log.warning("%s did not finish, or is still training. Its best weights so far are used.", path)
         return run
 
     def __fspath__(self) -> str:
@@ -64,6 +66,13 @@ class RunFolder:
 
     def note_store_moved(self, to: Path) -> None:
         replace(self, data={**self.data, "path": str(to.resolve())})._write_manifest(self.path)
+
+    def discard(self, keep_folder: bool) -> None:
+        for entry in self.path.iterdir():
+            shutil.rmtree(entry, ignore_errors=True) if entry.is_dir() else entry.unlink()
+        if not keep_folder:
+            with suppress(OSError):  # W&B may still be writing there
+                self.path.rmdir()
 
     def finish(self) -> None:
         replace(self, finished=True)._write_manifest(self.path)
@@ -94,7 +103,8 @@ class RunFolder:
 
     def load_model(self, device: torch.device) -> Model:
         ops = load_ops(choose_kernels("auto", device.type), device)
-        model = models.build(models.configure(self.config), Catalogue(self.data["summary"]["items"], ops, device))
+        config = models.configure(self.config)
+        model = models.build(config, Catalogue(self.data["summary"]["items"], ops, device, config.train.precision))
         path = self.path / WEIGHTS_FILE
         with reading(path, SafetensorError, RuntimeError), safe_open(path, "pt") as file:
             model.load_state_dict({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
@@ -104,7 +114,7 @@ class RunFolder:
     def item_ids(self) -> pa.Array:
         return read_ids(self.path / ITEMS_FILE)
 
-    def training_store(self, moved_to: str | Path | Store | None = None) -> Store:
+    def training_store(self, moved_to: str | os.PathLike[str] | None = None) -> Store:
         """The store that the run was trained on, and no other: another split could hold its training events out."""
         path = Path(moved_to or self.data["path"])
         if moved_to is None and not path.exists():

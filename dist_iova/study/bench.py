@@ -1,5 +1,6 @@
 """What an epoch and a full ranking cost here, beside the hardware's floor and, if it is given, a dense baseline."""
 
+import gc
 import importlib.util
 import math
 import shutil
@@ -63,25 +64,21 @@ def bench(
             store = _write_store(store.matrix, users, scratch / "data")
         training = {"model": model, "config": config, "workers": workers}
         settings = {**(settings or {}), "train.epochs": epochs, "train.patience": epochs}
-        ours, peak = machine.in_new_process(_measure, store, scratch, training, settings)
-        report = {"data": data, "synthetic": synthetic, **ours, "peak_memory_gib": peak if workers == 1 else None}
+        device = local_device(settings.get("train.device", "auto"))
+        report: dict[str, Any] = {"data": data, "synthetic": synthetic}
+        report |= machine.with_peak_memory(device, _measure, store, scratch, training, settings)
+        if workers > 1:
+            report["peak_memory_gib"] = None  # it would be the driver's
+        run = RunFolder.open(scratch / "run")
+        report |= _floors(run, device)
         if yardstick:
             report["yardstick"] = {
-                way: _with_peak(
-                    *machine.in_new_process(
-                        _measure_yardstick, yardstick, store, way, report["model"], report["batch_size"]
-                    )
-                )
-                for way in ways
+                way: machine.with_peak_memory(device, _measure_yardstick, yardstick, store, way, run) for way in ways
             }
             for task in ("train", f"top{TOP_K}"):
                 fastest = max(figures[f"{task}_users_per_s"] for figures in report["yardstick"].values())
                 report[f"{task}_over_yardstick"] = report[f"{task}_users_per_s"] / fastest
     return report
-
-
-def _with_peak(figures: dict[str, Any], peak: float) -> dict[str, Any]:
-    return {**figures, "peak_memory_gib": peak}
 
 
 def _import(path: Path) -> ModuleType:
@@ -135,46 +132,43 @@ def _measure(store: Store, scratch: Path, training: dict[str, Any], settings: di
             for name in phases
         },
         "train_users_per_s": store.matrix.users / epoch,
-        **_rank_and_floors(run, store),
+        f"top{TOP_K}_users_per_s": _ranking_rate(run, store),
     }
 
 
-def _rank_and_floors(run: RunFolder, store: Store) -> dict[str, float | None]:
-    train, users = run.config["train"], store.matrix.users
-    device = local_device(train["device"])
-    peak_gpu = torch.cuda.max_memory_allocated() / 2**30 if device.type == "cuda" else None
+def _ranking_rate(run: RunFolder, store: Store) -> float:
+    gc.collect()  # the trainer's tables, which would otherwise count towards the peak
+    device = local_device(run.config["train"]["device"])
     model, feed, size = run.load_model(device), Feed(store.matrix, device), block_size(device, TOP_K)
 
     def rank(users: int) -> None:
         for block in feed.blocks(np.split(np.arange(users), range(size, users, size))):
             model.rank(block.rows(TRAIN), block.rows(TRAIN), TOP_K)
 
-    rank(min(users, size))
-    ranking_rate = users / machine.seconds(lambda: rank(users), device, at_least=1.0)
+    rank(min(store.matrix.users, size))
+    return store.matrix.users / machine.seconds(lambda: rank(store.matrix.users), device, at_least=1.0)
 
-    # Floors count only the head's products and Adam's three arrays, each read and written once a step.
+
+def _floors(run: RunFolder, device: torch.device) -> dict[str, float | None]:
+    """Counting only the head's products, and Adam's three arrays read and written once a step."""
+    model, train, users = run.load_model(device), run.config["train"], run.data["summary"]["users"]
     ops, product = model.catalogue.ops, 2 * model.head.weight.values.numel()
-    weight_bytes = sum(tensor.nbytes for tensor in model.state_dict().values())
-    steps = math.ceil(users / train["batch_size"])
+    state_bytes = 3 * sum(tensor.nbytes for tensor in model.state_dict().values())
     arithmetic = 3 * product * users / machine.flops_per_second(ops, device, train["precision"])
-    traffic = 6 * weight_bytes * steps / machine.bytes_per_second(device)
-    exact = train["head"] == "exact" and run.execution["workers"] == 1
+    traffic = 2 * state_bytes * math.ceil(users / train["batch_size"]) / machine.bytes_per_second(device)
+    applies = train["head"] == "exact" and run.execution["workers"] == 1
     return {
-        "train_users_per_s_at_floor": users / max(arithmetic, traffic) if exact else None,
-        f"top{TOP_K}_users_per_s": ranking_rate,
+        "train_users_per_s_at_floor": users / max(arithmetic, traffic) if applies else None,
         f"top{TOP_K}_users_per_s_at_floor": machine.flops_per_second(ops, device, "fp32") / product,
-        "weights_and_adam_gib": 3 * weight_bytes / 2**30,
-        "peak_gpu_gib": peak_gpu,
+        "weights_and_adam_gib": state_bytes / 2**30,
     }
 
 
-def _measure_yardstick(path: Path, store: Store, way: str, model: str, batch_size: int) -> dict[str, Any]:
-    matrix = store.matrix
-    lengths = np.diff(matrix.offsets)
-    training = matrix.indices[np.repeat(np.arange(len(lengths)) % 3 == TRAIN.start, lengths)]
+def _measure_yardstick(path: Path, store: Store, way: str, run: RunFolder) -> dict[str, Any]:
+    matrix, batch_size = store.matrix, run.config["train"]["batch_size"]
     offsets = np.append(0, matrix.lengths(TRAIN).cumsum())
-    csr = sp.csr_matrix((np.ones(len(training), np.float32), training, offsets), (matrix.users, matrix.items))
-    del training
-    steps = 50 if torch.cuda.is_available() else max(1, 5000 // batch_size)
-    figures: dict[str, Any] = _import(path).measure(csr, model, way, batch_size, steps)
+    arrays = np.ones(offsets[-1], np.float32), np.concatenate(list(matrix.training_indices())), offsets
+    csr = sp.csr_matrix(arrays, (matrix.users, matrix.items))
+    steps = 50 if torch.cuda.is_available() else max(1, 2500 // batch_size)
+    figures: dict[str, Any] = _import(path).measure(csr, run.config["model"]["name"], way, batch_size, steps)
     return figures

@@ -1,5 +1,7 @@
 """The whole job on synthetic data, in one folder."""
 
+import shutil
+import tempfile
 from pathlib import Path
 
 import pyarrow as pa
@@ -7,7 +9,7 @@ import pyarrow.csv
 
 from dist_iova import api
 from dist_iova.data.synthetic import planted_tastes
-from dist_iova.files import require_vacant, scratch_beside
+from dist_iova.files import require_vacant
 from dist_iova.runs.folder import RunFolder
 
 USERS, ITEMS, DRAWS, TASTES, EPOCHS = 4_000, 2_000, 160_000, 20, 15
@@ -22,11 +24,12 @@ def run_demo(out: Path, workers: int = 1) -> dict[str, float]:
         "user": [f"user-{user}-likes-genre{user % TASTES}" for user in events.row],
         "item": [f"genre{item % TASTES}-title-{item}" for item in events.col],
     }
-    with scratch_beside(out) as scratch:
+    with tempfile.TemporaryDirectory(prefix="dist-iova-") as folder:
+        scratch = Path(folder)
         pyarrow.csv.write_csv(pa.table(log), scratch / LOG)
         api.train(api.prepare(scratch / LOG, scratch / DATA), out, settings={"train.epochs": EPOCHS}, workers=workers)
         for name in (LOG, DATA):
-            (scratch / name).rename(out / name)
+            shutil.move(scratch / name, out / name)
     RunFolder.open(out).note_store_moved(out / DATA)
     api.recommend(out, out / LISTS, k=10)
     return api.evaluate(out)

@@ -1,5 +1,6 @@
 """This machine's name and ceilings, and the time and memory of a piece of work on it."""
 
+import gc
 import multiprocessing
 import platform
 import re
@@ -8,13 +9,11 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from dist_iova.ops.interface import Ops
-
-T = TypeVar("T")
 
 
 def _proc_field(file: str, name: str) -> str | None:
@@ -54,10 +53,16 @@ def bytes_per_second(device: torch.device) -> float:
     return 2 * values.nbytes / seconds(values.neg_, device, 0.5)
 
 
-def in_new_process(work: Callable[..., T], *arguments: Any) -> tuple[T, float]:
-    """The result, and the peak resident GiB of a process that did nothing else."""
+def with_peak_memory(device: torch.device, work: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, Any]:
+    """`work`'s figures and `peak_memory_gib`: of the GPU's tensors, or resident in a process that does nothing else."""
+    if device.type == "cuda":
+        gc.collect()
+        torch.compiler.reset()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        return {**work(*arguments), "peak_memory_gib": torch.cuda.max_memory_allocated() / 2**30}
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(work, *arguments).result(), pool.submit(_peak_gib).result()
+        return {**pool.submit(work, *arguments).result(), "peak_memory_gib": pool.submit(_peak_gib).result()}
 
 
 def _peak_gib() -> float:

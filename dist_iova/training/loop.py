@@ -1,7 +1,6 @@
 """The training loop. Every worker runs all of it, and takes the same decisions from the same reduced figures."""
 
 import math
-import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,10 +15,12 @@ from dist_iova.config import Config
 from dist_iova.data.feed import Feed
 from dist_iova.data.matrix import TRAIN, VALIDATION
 from dist_iova.data.store import Store
+from dist_iova.errors import DistIovaError
 from dist_iova.evaluation.ranking import tally_lists
 from dist_iova.ops.layers import Catalogue
+from dist_iova.ops.precision import tensor_cores
 from dist_iova.ops.sampled import Sampler
-from dist_iova.ops.select import load_ops, tensor_cores
+from dist_iova.ops.select import load_ops
 from dist_iova.parallel.group import Group
 from dist_iova.runs.folder import RunFolder
 from dist_iova.training.best import BestWeights
@@ -38,9 +39,7 @@ class Trainer:
         train, matrix, device = self.config.train, store.matrix, group.device
         ops = load_ops(train.kernels, device)
         exact = train.head == "exact"
-        self.model = models.build(
-            self.config, Catalogue(matrix.items, ops, device, exact and train.precision == "bf16")
-        )
+        self.model = models.build(self.config, Catalogue(matrix.items, ops, device, train.precision))
         counts = torch.from_numpy(matrix.training_counts()).to(device)
         self.model.initialise(train.seed, (counts + 0.5) / (matrix.users + 1))
         graphs = graphs_for(train)
@@ -61,7 +60,7 @@ class Trainer:
     def fit(self, out: Path) -> None:
         train = self.config.train
         best_score, best_epoch = -math.inf, 0
-        with self._run_folder(out) as (run, best), tensor_cores(train.precision == "bf16"):
+        with self._run_folder(out) as (run, best), tensor_cores(train.precision == "bf16"), torch.enable_grad():
             self.report(Started(self.config.model_dump(mode="json"), self.execution, self.store.matrix.users))
             start = time.perf_counter()
             for epoch in range(1, int(train.epochs) + 1):
@@ -90,8 +89,8 @@ class Trainer:
                 self.report(Advanced(epoch, min(number * size, users)))
                 next_report = time.perf_counter() + SECONDS_BETWEEN_REPORTS
         record = {"epoch": epoch, **stepper.figures(reset=True)}
-        # A finite loss says nothing of the update that followed it.
-        if not torch.stack([tensor.sum() for tensor in self.model.state_dict().values()]).sum().isfinite():
+        # A finite loss says nothing of the update that followed it. Squares overflow when scores could.
+        if not torch.stack([tensor.norm() for tensor in self.model.state_dict().values()]).norm().isfinite():
             raise diverged(f"a weight overflowed in epoch {epoch}")
         record["users_per_second"] = users / sum(stepper.watch.read().values())
 
@@ -115,6 +114,7 @@ class Trainer:
         if not self.group.leads:
             yield None, None
             return
+        existed = out.exists()
         run = RunFolder.create(out, self.config, self.store, self.execution)
         best = BestWeights(self.model, run)
         try:
@@ -122,5 +122,19 @@ class Trainer:
         finally:
             best.save()
             if not run.has_weights:
-                shutil.rmtree(run.path)
+                run.discard(keep_folder=existed)
         run.finish()
+
+
+@contextmanager
+def explaining_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        # torch's CPU allocator raises a plain RuntimeError.
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error):
+            raise
+        raise DistIovaError(
+            "Training ran out of memory. Lower model.latent, the layer sizes or train.batch_size, "
+            "or prepare a smaller catalogue with --min-item."
+        ) from error

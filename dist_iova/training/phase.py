@@ -44,6 +44,9 @@ class PhaseRunner:
         self.figure_sums = torch.zeros(0)
         self.parameters = list(phase.network.parameters())
         self.tables = [module for module in phase.network.modules() if isinstance(module, Table)]
+        for table in self.tables:
+            if table.rounds and not sparse:
+                table.rounded = table.padded.bfloat16()
         sinks = [
             self.optimizer.track(table.padded, table.rounded, decays=table.padded.dim() > 1) for table in self.tables
         ]

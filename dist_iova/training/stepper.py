@@ -14,7 +14,6 @@ from dist_iova.data.rows import Rows
 from dist_iova.errors import DistIovaError
 from dist_iova.models.base import Carry, Model
 from dist_iova.ops.batch import Batch
-from dist_iova.ops.layers import Table
 from dist_iova.ops.noise import Stream
 from dist_iova.ops.sampled import Sampler
 from dist_iova.parallel.group import Group
@@ -44,9 +43,6 @@ class Stepper:
         self._epochs = torch.zeros((), dtype=torch.float64, device=group.device)
         self._plans: dict[tuple[object, ...], _Plan] = {}
         self._users_by_phase = Counter[str]()
-        for table in model.modules():
-            if isinstance(table, Table) and table.rounded is not None:
-                table.rounded.copy_(table.padded)
         self.runners = [
             PhaseRunner(phase, self._ops, group, self._reduce, graphed=graphs is not None, sparse=sampler is not None)
             for phase in model.phases()
