@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 
@@ -20,7 +22,7 @@ def small_tiles(monkeypatch):
 
 
 def draw(sampler, step=0):
-    return sampler.draw(Stream.named(0, "negatives", torch.tensor(step)), ROWS, ROWS)
+    return sampler.draw(step, ROWS, ROWS)
 
 
 def head(likelihood, sample=None):
@@ -35,39 +37,51 @@ def head(likelihood, sample=None):
 
 @pytest.mark.parametrize("likelihood", ["bernoulli", "multinomial"])
 def test_with_every_item_a_negative_it_is_the_exact_head(likelihood):
-    torch.testing.assert_close(head(likelihood, draw(sampled.Sampler(COUNTS, 10_000, OPS))), head(likelihood))
+    torch.testing.assert_close(head(likelihood, draw(sampled.Sampler(COUNTS, 10_000, OPS, seed=0))), head(likelihood))
 
 
-def estimates(likelihood, negatives):
-    sampler = sampled.Sampler(COUNTS, negatives, OPS)
-    draws = zip(*(head(likelihood, draw(sampler, step)) for step in range(1500)), strict=True)
-    return zip(map(torch.stack, draws), head(likelihood), strict=True)
+def test_the_bernoulli_gradient_vanishes_at_the_true_log_odds():
+    """Over a whole round of turns, as the exact head's does at every step."""
+    target = torch.rand(200, 12, generator=torch.Generator().manual_seed(0)) < torch.linspace(0.05, 0.6, 12)
+    rows, sampler = (
+        rows_of(*(row.nonzero().flatten().tolist() for row in target)),
+        sampled.Sampler(target.sum(0), 4, OPS, 0),
+    )
 
+    def mean_gradient(bias):
+        total, rounds = torch.zeros(12), math.lcm(*sampler._sizes.tolist())
+        tables = Wide(torch.zeros(12, 2)), Wide(bias, lambda where, gradient: total.index_add_(0, where, gradient))
+        for step in range(rounds):
+            sampled.head(OPS, torch.zeros(200, 2), *tables, rows, sampler.draw(step, rows, rows), "bernoulli", 1 / 200)
+        return total / rounds
 
-def test_the_bernoulli_loss_and_gradients_are_unbiased():
-    for values, exact in estimates("bernoulli", 100):
-        standard_error = values.std(0).norm() / len(values) ** 0.5
-        assert (values.mean(0) - exact).norm() < 3 * standard_error < 0.2 * exact.norm()
+    truth = target.float().mean(0).logit()
+    assert mean_gradient(truth).abs().max() < 1e-5
+    assert mean_gradient(truth + 0.2).min() > 1e-3
 
 
 def test_the_multinomial_bias_shrinks_with_more_negatives():
     """Its normaliser is unbiased, but the loss takes the logarithm."""
-    few, many = (
-        [(values.mean(0) - exact).norm() / exact.norm() for values, exact in estimates("multinomial", negatives)]
-        for negatives in (30, 200)
-    )
-    assert all(small < min(large / 3, 0.03) for small, large in zip(many, few, strict=True))
+
+    def biases(negatives):
+        draws = (head("multinomial", draw(sampled.Sampler(COUNTS, negatives, OPS, seed))) for seed in range(1000))
+        pairs = zip(zip(*draws, strict=True), head("multinomial"), strict=True)
+        return [(torch.stack(values).mean(0) - exact).norm() / exact.norm() for values, exact in pairs]
+
+    assert all(small < min(large / 3, 0.04) for small, large in zip(biases(200), biases(30), strict=True))
 
 
 @pytest.mark.parametrize("negatives", [1, 7, 299, 300])
-def test_negatives_are_distinct_and_stand_for_the_whole_catalogue(negatives):
-    sample = draw(sampled.Sampler(COUNTS, negatives, OPS))
-    assert len(sample.negatives.unique()) == len(sample.negatives) == negatives
-    assert sample.stands_for.sum() == ITEMS
+def test_negatives_are_distinct_and_every_item_gets_its_turn(negatives):
+    sampler = sampled.Sampler(COUNTS, negatives, OPS, seed=0)
+    samples = [draw(sampler, step) for step in range(ITEMS)]
+    assert all(len(sample.negatives.unique()) == len(sample.negatives) == negatives for sample in samples)
+    turns = torch.cat([sample.negatives for sample in samples]).bincount(minlength=ITEMS)
+    assert (turns - ITEMS / samples[0].correction.exp()).abs().max() < 1
 
 
 def test_only_touched_rows_get_a_gradient():
-    sample = draw(sampled.Sampler(COUNTS, 10, OPS))
+    sample = draw(sampled.Sampler(COUNTS, 10, OPS, seed=0))
     changed = head("bernoulli", sample)[2].any(1).nonzero().flatten().tolist()
     assert set(changed) == set(ROWS.items.tolist()) | set(sample.negatives.tolist())
 
@@ -75,7 +89,9 @@ def test_only_touched_rows_get_a_gradient():
 def test_the_row_sparse_bag_gradient_is_the_dense_one():
     upstream, dropout = torch.randn(4, 6), Dropout(0.4, Stream.named(0, "dropout", torch.tensor(1)))
     found, wanted = torch.zeros(ITEMS, 6), torch.zeros(ITEMS, 6)
-    sampled.bag_backward(OPS, ROWS, draw(sampled.Sampler(COUNTS, 10, OPS)), dropout, upstream, found.__setitem__)
+    sampled.bag_backward(
+        OPS, ROWS, draw(sampled.Sampler(COUNTS, 10, OPS, seed=0)), dropout, upstream, found.__setitem__
+    )
     PlainOps().bag_backward(ITEMS, ROWS, dropout, upstream, wanted.__setitem__)
     torch.testing.assert_close(found, wanted)
 

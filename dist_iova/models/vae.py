@@ -16,8 +16,8 @@ class VaeSettings(ModelSettings):
     latent: PositiveInt = 200
     decoder_layers: tuple[PositiveInt, ...] = (600,)
     likelihood: Likelihood = "multinomial"
-    dropout: Fraction = 0.5
-    beta: NonNegativeFloat = 0.2
+    dropout: Fraction = 0.4
+    beta: NonNegativeFloat = 0.5
     warmup_epochs: NonNegativeFloat = 0.0
     optimizer: OptimizerSettings = OptimizerSettings()
 

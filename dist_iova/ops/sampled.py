@@ -1,4 +1,4 @@
-"""The sampled head: the user's own items exactly, the rest of the catalogue through shared, weighted negatives.
+"""The sampled head: the user's own items exactly, the rest of the catalogue through shared negatives.
 
 Only rows that the global batch touches get a gradient, so a step's cost does not grow with the catalogue.
 """
@@ -22,43 +22,41 @@ _TILE_ELEMENTS = 1 << 20  # the same on every machine, because workers reduce th
 
 
 class Sample(NamedTuple):
-    """What one step looks at. The first two are the same on every worker."""
+    """What one step looks at. The first three are the same on every worker."""
 
+    negatives: Tensor
     touched: Tensor  # the negatives, then the other distinct items of the global batch
-    stands_for: Tensor  # how many items each negative represents
+    correction: Tensor  # for every item, the logarithm of how many it stands for when it is a negative
     row: Tensor  # this worker's entries, row by row
     item: Tensor
     place: Tensor  # of each entry's item in `touched`
 
-    @property
-    def negatives(self) -> Tensor:
-        return self.touched[: len(self.stands_for)]
-
 
 class Sampler:
-    """Cuts the catalogue, in order of popularity, into strata that widen as items get rarer, and draws one from each.
+    """Cuts the catalogue, in order of popularity, into strata that widen as items get rarer, and takes one from each.
 
-    The negatives are thus distinct, and weighting each by its stratum's size makes any sum over items unbiased.
+    A stratum's items take turns, from a seeded start. Independent draws would leave some waiting long, and learn worse.
     """
 
-    def __init__(self, counts: Tensor, negatives: int, ops: Ops) -> None:
-        self.ops = ops
+    def __init__(self, counts: Tensor, negatives: int, ops: Ops, seed: int) -> None:
         counts, self._by_popularity = counts.sort(descending=True, stable=True)
         mass = (counts + 1).double().pow(POPULARITY_POWER).cumsum(0).tolist()
-        self._starts = torch.tensor(_strata(mass, min(negatives, len(mass))), device=counts.device)
-        self._sizes = self._starts.diff(append=self._starts.new_tensor([len(mass)]))
+        self._starts = counts.new_tensor(_strata(mass, min(negatives, len(mass))))
+        self._sizes = self._starts.diff(append=counts.new_tensor([len(mass)]))
+        uniform = ops.uniform(Stream.named(seed, "negatives", counts.new_zeros(())), self._starts, 1)[:, 0]
+        self._first_turn = ((uniform + 1) / 2 * self._sizes).long()
+        self._correction = self._sizes.log().repeat_interleave(self._sizes)[self._by_popularity.argsort()]
         self._places = torch.empty_like(counts)
 
-    def draw(self, stream: Stream, everyone: Rows, mine: Rows) -> Sample:
-        uniform = self.ops.uniform(stream, self._starts, 1)[:, 0].double()
-        negatives = self._by_popularity[self._starts + ((uniform + 1) / 2 * self._sizes).long()]
+    def draw(self, step: int, everyone: Rows, mine: Rows) -> Sample:
+        negatives = self._by_popularity[self._starts + (self._first_turn + step) % self._sizes]
         row, item = mine.entries()
         items = torch.cat([negatives, item if mine.size == everyone.size else everyone.entries()[1]])
         # Each item's first appearance, without a sort and without a pass over the catalogue.
         order = torch.arange(len(items), device=items.device)
         touched = items[self._places.scatter_reduce_(0, items, order, "amin", include_self=False)[items] == order]
         self._places[touched] = order[: len(touched)]
-        return Sample(touched, self._sizes.float(), row, item, self._places[item])
+        return Sample(negatives, touched, self._correction, row, item, self._places[item])
 
 
 def _strata(mass: list[float], count: int) -> list[int]:
@@ -85,17 +83,20 @@ def bag_backward(ops: Ops, rows: Rows, sample: Sample, dropout: Dropout, upstrea
 
 
 def _bernoulli(own: Tensor, others: Tensor, sample: Sample) -> Tensor:
-    loss = F.softplus(-own).sum() + (F.softplus(others) @ sample.stands_for).sum()
+    """Keeping one in w of an item's zeros multiplies its odds by w, so its ones are corrected like its zeros."""
+    own += sample.correction[sample.item]
+    loss = F.softplus(-own).sum() + F.softplus(others).sum()
     own.sigmoid_().sub_(1)
-    others.sigmoid_().mul_(sample.stands_for)
+    others.sigmoid_()
     return loss
 
 
 def _multinomial(own: Tensor, others: Tensor, sample: Sample, lengths: Tensor) -> Tensor:
+    """Corrected, the negatives give an unbiased estimate of the normaliser's other terms."""
     row = sample.row
     peak = others.amax(1).scatter_reduce_(0, row, own, "amax")
     loss = -own.sub_(peak[row]).sum()
-    total = others.sub_(peak[:, None]).exp_().mul_(sample.stands_for).sum(1).index_add_(0, row, own.exp_())
+    total = others.sub_(peak[:, None]).exp_().sum(1).index_add_(0, row, own.exp_())
     own.mul_((lengths / total)[row]).sub_(1)
     others.mul_((lengths / total)[:, None])
     return loss + (lengths * total.log()).sum()
@@ -111,11 +112,11 @@ def head(
     likelihood: Likelihood,
     scale: float,
 ) -> tuple[Tensor, Tensor]:
-    """An estimate of `Ops.head`, equal to it when every item is a negative."""
-    (touched, _, row, item, place), negatives = sample, sample.negatives
+    """A stand-in for `Ops.head`, equal to it when every item is a negative."""
+    negatives, touched, correction, row, item, place = sample
     drawn, is_negative = weights.values[negatives], place < len(negatives)
     own = ops.pair_scores(hidden, weights.values, row, item) + bias.values[item]
-    others = ops.product(hidden, drawn).add_(bias.values[negatives])
+    others = ops.product(hidden, drawn).add_(bias.values[negatives] + correction[negatives])
     others[row[is_negative], place[is_negative]] = -torch.inf
     # Either loss overwrites the logits with their gradient.
     loss = (

@@ -43,7 +43,7 @@ class Trainer:
         counts = torch.from_numpy(matrix.training_counts()).to(device)
         self.model.initialise(train.seed, (counts + 0.5) / (matrix.users + 1))
         graphs = graphs_for(train)
-        sampler = None if exact else Sampler(counts, train.negatives, ops)
+        sampler = None if exact else Sampler(counts, train.negatives, ops, train.seed)
         self.stepper = Stepper(self.model, group, train.seed, matrix.users, sampler, graphs)
         self.feed = Feed(matrix, device, train.stream)
         self.execution: dict[str, Any] = {

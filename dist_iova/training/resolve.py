@@ -21,8 +21,8 @@ def resolve(config: Config, store: Store, device: torch.device) -> Config:
 
     chosen = {
         "batch_size": batch_size,
-        "patience": epochs_for(800, 5, 50),
-        "epochs": 1000 if store.summary["validation"] else epochs_for(3000, 20, 150),
+        "patience": epochs_for(500, 5, 50),
+        "epochs": 1000 if store.summary["validation"] else epochs_for(800, 20, 60),
         "device": device.type,
         "precision": "bf16" if device.type == "cuda" and torch.cuda.is_bf16_supported(False) else "fp32",
         "head": "exact",

@@ -14,7 +14,6 @@ from dist_iova.data.rows import Rows
 from dist_iova.errors import DistIovaError
 from dist_iova.models.base import Carry, Model
 from dist_iova.ops.batch import Batch
-from dist_iova.ops.noise import Stream
 from dist_iova.ops.sampled import Sampler
 from dist_iova.parallel.group import Group
 from dist_iova.training.graphs import Graphs, Work
@@ -59,7 +58,7 @@ class Stepper:
         batch, stretches = self._plans[key]
         batch.rows.spans.copy_(mine.spans)
         if self._sampler:
-            batch.sample = self._sampler.draw(Stream.named(self._seed, "negatives", self._step), everyone, mine)
+            batch.sample = self._sampler.draw(self.steps, everyone, mine)
         for activity, work in stretches:
             with self.watch(activity):
                 work()
