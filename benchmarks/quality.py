@@ -17,13 +17,13 @@ def measure(data: Path, overrides: str, seed: int) -> dict[str, float]:
         settings = {**parse_overrides(overrides.split()), "train.seed": seed}
         run = dist_iova.train(data, out, settings=settings, quiet=True)
         records, scores = run.metrics(), dist_iova.evaluate(run)
-        seconds = records[-1]["elapsed_seconds"]
+        validation = [record["seconds/evaluation"] for record in records[: run.best_epoch]]
         return {
             "ndcg@10": scores["ndcg@10"],
             "recall@20": scores["recall@20"],
-            "epochs": len(records),
-            "seconds": seconds,
-            "seconds_less_validation": seconds - sum(record["seconds/evaluation"] for record in records),
+            "best_epoch": run.best_epoch,
+            "training_seconds_to_best": records[run.best_epoch - 1]["elapsed_seconds"] - sum(validation),
+            "whole_run_seconds": records[-1]["elapsed_seconds"],
         }
 
 

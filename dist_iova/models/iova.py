@@ -5,7 +5,7 @@ KL(q(z|x) ‖ q(z)) = KL₀ − E log q(z) / N(z; 0, I), and a discriminator T e
 
 import torch
 import torch.nn.functional as F
-from pydantic import NonNegativeFloat, PositiveInt
+from pydantic import PositiveInt
 from torch import Tensor
 
 from dist_iova.config import Likelihood, OptimizerSettings
@@ -21,7 +21,6 @@ class IovaSettings(VaeSettings):
     latent: PositiveInt = 128
     decoder_layers: tuple[PositiveInt, ...] = ()
     likelihood: Likelihood = "bernoulli"
-    beta: NonNegativeFloat = 0.35
     optimizer: OptimizerSettings = OptimizerSettings(learning_rate=3e-3)
     discriminator_layers: tuple[PositiveInt, ...] = (128, 128)
     discriminator_optimizer: OptimizerSettings = OptimizerSettings()

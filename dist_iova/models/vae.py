@@ -17,7 +17,7 @@ class VaeSettings(ModelSettings):
     decoder_layers: tuple[PositiveInt, ...] = (600,)
     likelihood: Likelihood = "multinomial"
     dropout: Fraction = 0.4
-    beta: NonNegativeFloat = 0.5
+    beta: NonNegativeFloat = 0.35
     warmup_epochs: NonNegativeFloat = 0.0
     optimizer: OptimizerSettings = OptimizerSettings()
 
