@@ -35,10 +35,9 @@ CASES = [
     *(Case("ml-20m", model, 500, cpu_epochs=2) for model in RECIPES),
     *(Case("msd", model, 500) for model in RECIPES),
     *(Case("ml-20m", model, 4096) for model in RECIPES),
-    *(Case("msd", model, 4096, cpu_users=50_000) for model in RECIPES),
+    *(Case("msd", model, 4096, cpu_users=20_480) for model in RECIPES),
     *(Case(shape, model, 500, cpu_epochs=3) for shape in ("ml-1m", "small-sparse") for model in RECIPES),
     *(Case("wide", "mult-vae", batch, cpu_users=batch) for batch in (500, 4096)),
-    Case("wide", "iova", 4096, cpu_users=4096),
     Case("ml-20m", "mult-vae", 500, stream=True),
     Case("ml-20m", "mult-vae", 24_576, recipe="nvidia-mult-vae"),
 ]

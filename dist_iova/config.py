@@ -40,7 +40,7 @@ class TrainSettings(Section):
     epochs: PositiveInt | Auto = "auto"
     batch_size: PositiveInt | Auto = "auto"
     patience: PositiveInt | Auto = "auto"
-    metric: Annotated[str, Field(pattern=_USER_METRIC)] = "ndcg@100"
+    metric: Annotated[str, Field(pattern=_USER_METRIC)] = "ndcg@10"
     validation_users: PositiveInt = 20_000
     seed: Seed = 0
     device: Device = "auto"

@@ -40,7 +40,7 @@ def test_early_stopping_keeps_the_best_epochs_weights(store, tmp_path, copy_limi
     monkeypatch.setattr(best, "SAVING_SHARE", 1e-9)
     settings = SMALL | {"train.epochs": 500, "train.patience": 3, "model.optimizer.learning_rate": 0.02}
     run = dist_iova.train(store, tmp_path / "stopped", settings=settings, quiet=True)
-    scores = [record["validation/ndcg@100"] for record in run.metrics()]
+    scores = [record["validation/ndcg@10"] for record in run.metrics()]
     assert 1 < run.best_epoch == np.argmax(scores) + 1 == len(scores) - 3
     shorter = dist_iova.train(
         store, tmp_path / "short", settings=settings | {"train.epochs": run.best_epoch}, quiet=True

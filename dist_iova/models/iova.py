@@ -5,10 +5,10 @@ KL(q(z|x) ‖ q(z)) = KL₀ − E log q(z) / N(z; 0, I), and a discriminator T e
 
 import torch
 import torch.nn.functional as F
-from pydantic import PositiveInt
+from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
-from dist_iova.config import Likelihood, OptimizerSettings
+from dist_iova.config import Fraction, Likelihood, OptimizerSettings
 from dist_iova.models.base import Carry, Figures, Phase
 from dist_iova.models.layers import Dense, Gaussian, tanh_layers
 from dist_iova.models.vae import Vae, VaeSettings
@@ -21,6 +21,8 @@ class IovaSettings(VaeSettings):
     latent: PositiveInt = 128
     decoder_layers: tuple[PositiveInt, ...] = ()
     likelihood: Likelihood = "bernoulli"
+    dropout: Fraction = 0.4
+    beta: NonNegativeFloat = 0.35
     optimizer: OptimizerSettings = OptimizerSettings(learning_rate=3e-3)
     discriminator_layers: tuple[PositiveInt, ...] = (128, 128)
     discriminator_optimizer: OptimizerSettings = OptimizerSettings()

@@ -12,12 +12,14 @@ from dist_iova.ops.layers import Bag, Catalogue, Head
 
 
 class VaeSettings(ModelSettings):
+    """As in the Mult-VAE paper, less its annealing. Each model overrides what validated better."""
+
     encoder_layers: tuple[PositiveInt, ...] = (600,)
     latent: PositiveInt = 200
     decoder_layers: tuple[PositiveInt, ...] = (600,)
     likelihood: Likelihood = "multinomial"
-    dropout: Fraction = 0.4
-    beta: NonNegativeFloat = 0.35
+    dropout: Fraction = 0.5
+    beta: NonNegativeFloat = 0.2
     warmup_epochs: NonNegativeFloat = 0.0
     optimizer: OptimizerSettings = OptimizerSettings()
 
