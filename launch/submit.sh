@@ -1,7 +1,9 @@
 #!/usr/bin/env bash
 # Runs a dist-iova command on a Ray cluster, with this checkout's code:
-#   RAY_ADDRESS=http://HEAD:8265 launch/submit.sh train /shared/data --out /shared/run --workers 8
-# The nodes need the dependencies installed. Paths must be absolute, on a disk that every node sees.
+#   RAY_ADDRESS=http://HEAD:8265 launch/submit.sh train DATA --out RUN --workers 8
+# The nodes need the dependencies installed. DATA and RUN are s3:// addresses, or absolute paths that every node sees.
 set -euo pipefail
+here=$(dirname "${BASH_SOURCE[0]}")
+# Ray quotes each word for the head's shell, so quoting them here too would change them.
 exec ray job submit --address "${RAY_ADDRESS:?set it to the address of the dashboard}" \
-  --working-dir "$(dirname "$0")/.." -- python -m dist_iova "$@"
+  --runtime-env "$here/runtime-env.yaml" --working-dir "$here/.." -- python -m dist_iova "$@"
