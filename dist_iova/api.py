@@ -8,26 +8,23 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Mapping
-from contextlib import ExitStack, closing
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dist_iova.errors import InputError
-from dist_iova.files import require_vacant, scratch_beside
+from dist_iova.files import Address, locate, require_vacant, scratch_beside
 
 if TYPE_CHECKING:
-    from dist_iova.cluster.launch import Listener
+    from dist_iova.cluster.workers import Count
     from dist_iova.data.store import Store
     from dist_iova.inference.recommender import Recommender
     from dist_iova.parallel.group import Group
     from dist_iova.runs.folder import RunFolder
+    from dist_iova.training.events import Link
 
 log = logging.getLogger(__name__)
 
-PathLike = str | os.PathLike[str]
 
-
-def prepare(source: Any, out: PathLike, *, test: Any = None, **options: Any) -> Store:
+def prepare(source: Any, out: Address, *, test: Any = None, **options: Any) -> Store:
     """Filter and split a log into the store `out`.
 
     `source` and `test` are each a path, a data frame, an Arrow table, a scipy matrix, or a list of them. `options` are
@@ -36,77 +33,67 @@ def prepare(source: Any, out: PathLike, *, test: Any = None, **options: Any) -> 
     from dist_iova.config import override
     from dist_iova.data.prepare import PrepareOptions, prepare_store
 
-    return prepare_store(source, Path(out).expanduser(), override(PrepareOptions(), options), test)
+    return prepare_store(source, locate(out), override(PrepareOptions(), options), test)
 
 
 def train(
-    data: PathLike,
-    out: PathLike,
+    data: Address,
+    out: Address,
     *,
     model: str | None = None,
-    config: PathLike | None = None,
+    config: str | os.PathLike[str] | None = None,
     settings: Mapping[str, Any] | None = None,
-    workers: int = 1,
+    workers: Count = 1,
+    resume: bool = False,
     quiet: bool = False,
 ) -> RunFolder:
     """Train on a store into the run folder `out`.
 
     `config` is a YAML file or a shipped recipe's name; `settings`, such as `{"train.epochs": 50}`, override it.
+    `workers` is a number, or an elastic range such as `(2, 8)`. With `resume`, a run that is in `out` goes on.
+    SIGTERM and Ctrl-C take effect once a checkpoint is saved.
     """
-    from dist_iova import models
-    from dist_iova.cluster import launch
-    from dist_iova.config import flatten, read_recipe
+    from dist_iova.cluster.training import supervise
+    from dist_iova.config import gather_changes
     from dist_iova.data.store import Store
     from dist_iova.runs.folder import RunFolder
-    from dist_iova.training.events import Event
-    from dist_iova.training.loop import Trainer, explaining_out_of_memory
-    from dist_iova.training.progress import ProgressDisplay
-    from dist_iova.training.tracking import WandbMirror
 
-    require_vacant(Path(out).expanduser(), folder=True)
-    changes = (read_recipe(config) if config else {}) | ({"model.name": model} if model else {})
-    wanted = models.configure(changes | dict(flatten(settings or {})))
-    store, folder = Store.open(data).verified(), Path(out).expanduser().resolve()
-    # A worker configures the model again, because a class made by subscripting Config cannot be pickled.
-    checked = wanted.model_dump()
-
-    def job(group: Group, report: Listener) -> None:
-        with explaining_out_of_memory():
-            Trainer(models.configure(checked), store, group, report).fit(folder)
-
-    with closing(ProgressDisplay(quiet)) as display, WandbMirror(wanted.tracking, folder) as mirror:
-
-        def listen(event: Event) -> None:
-            display(event)
-            mirror(event)
-
-        launch.run(job, workers, wanted.train.device, listen)
+    changes, folder = gather_changes(config, model, settings), locate(out)
+    supervise(Store.open(data).verified(), folder, changes, workers, resume=resume, quiet=quiet)
     return RunFolder.open(folder)
 
 
 def evaluate(
-    run: PathLike, *, data: PathLike | None = None, workers: int = 1, device: str = "auto"
+    run: Address, *, data: Address | None = None, workers: Count = 1, device: str = "auto", layout: str = "auto"
 ) -> dict[str, float]:
     """Ranking metrics on the test split. `data` is where the run's store is now, if it has moved."""
     from dist_iova.cluster import launch
     from dist_iova.evaluation.ranking import score_test_split
+    from dist_iova.inference.serve import check_layout, load_for_ranking
     from dist_iova.runs.folder import RunFolder
 
+    check_layout(layout)
     folder = RunFolder.open(run)
     store = folder.training_store(data)
     store.require("test")
-    return launch.run(lambda group, _: score_test_split(folder.load_model(group.device), store, group), workers, device)
+
+    def job(group: Group, link: Link) -> dict[str, float]:
+        group.require_visible(store.manifest, folder.manifest)
+        return score_test_split(load_for_ranking(folder, layout, group), store, group)
+
+    return launch.run(job, workers, device)
 
 
 def recommend(
-    run: PathLike,
-    out: PathLike,
+    run: Address,
+    out: Address,
     k: int = 10,
     *,
-    data: PathLike | None = None,
+    data: Address | None = None,
     history: Any = None,
-    workers: int = 1,
+    workers: Count = 1,
     device: str = "auto",
+    layout: str = "auto",
     overwrite: bool = False,
     **options: Any,
 ) -> dict[str, int]:
@@ -118,30 +105,35 @@ def recommend(
     from dist_iova.cluster import launch
     from dist_iova.data.store import Store
     from dist_iova.inference.lists import check_format
-    from dist_iova.inference.serve import check_k, write_lists
+    from dist_iova.inference.serve import check_k, check_layout, load_for_ranking, write_lists
     from dist_iova.runs.folder import RunFolder
 
     check_k(k)
-    check_format(Path(out).expanduser())
-    if not (overwrite and Path(out).expanduser().is_file()):
-        require_vacant(Path(out).expanduser(), folder=False)
+    check_layout(layout)
+    check_format(locate(out))
+    if not (overwrite and locate(out).is_file()):
+        require_vacant(locate(out), folder=False)
     if history is not None and data is not None:
         raise InputError("Both --data and --history were given. Give one source of users.")
     if history is None and options:
         raise InputError(f"The option {next(iter(options))} describes a log, but no --history was given. Give one.")
-    folder, path = RunFolder.open(run), Path(out).expanduser().resolve()
-    with ExitStack() as stack:
+    folder, path = RunFolder.open(run), locate(out).resolve()
+    # Beside the output, so that workers who can see the one can see the other.
+    with scratch_beside(path) as scratch:
         if history is None:
             store = folder.training_store() if data is None else Store.open(data).verified()
         else:
             from dist_iova.config import override
             from dist_iova.data.prepare import PrepareOptions, prepare_store
 
-            # Beside the output, where every worker can map it.
-            scratch = stack.enter_context(scratch_beside(path))
             reading = override(PrepareOptions(split="none"), options)
             store = prepare_store(history, scratch / "history", reading, earlier=folder.data["columns"])
-        summary = launch.run(lambda group, _: write_lists(folder, store, path, k, group), workers, device)
+
+        def job(group: Group, link: Link) -> dict[str, int]:
+            group.require_visible(store.manifest, folder.manifest, scratch)
+            return write_lists(folder, load_for_ranking(folder, layout, group), store, path, k, group)
+
+        summary = launch.run(job, workers, device)
     if summary["escaped_ids"]:
         log.warning(
             "Ids that a spreadsheet would run begin with an apostrophe in %s. Parquet keeps them as they are.", out
@@ -149,7 +141,7 @@ def recommend(
     return summary
 
 
-def load(run: PathLike, *, device: str = "auto") -> Recommender:
+def load(run: Address, *, device: str = "auto") -> Recommender:
     """A run's best weights, ready for `.recommend(histories, k)`."""
     from dist_iova.cluster.launch import local_device
     from dist_iova.inference.recommender import Recommender

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import signal
 import sys
 from collections.abc import Mapping
@@ -23,9 +24,12 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Run = Annotated[Path, Argument(metavar="RUN", help="A folder made by `train`.")]
-NewRun = Annotated[Path, Option("--out", help="The run folder to make.")]
-Workers = Annotated[int, Option(help="1 runs in this process; more run under Ray Train.")]
+# Places are text, because they may be s3:// addresses.
+Run = Annotated[str, Argument(metavar="RUN", help="A folder made by `train`.")]
+Workers = Annotated[
+    str, Option(metavar="N", help="1 runs in this process; more run under Ray Train. MIN:MAX is elastic.")
+]
+Layout = Annotated[str, Option(help="auto, users (each worker holds the whole model) or items (a slice each).")]
 Device = Annotated[str, Option(help="auto, cpu or cuda.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Model = Annotated[str | None, Option(help="iova (the default) or mult-vae.")]
@@ -67,7 +71,7 @@ def _show_metrics(metrics: Mapping[str, float]) -> None:
 
 
 @app.command()
-def demo(out: NewRun, workers: Workers = 1) -> None:
+def demo(out: Annotated[Path, Option(help="The run folder to make.")], workers: Workers = "1") -> None:
     """Run the whole job on built-in synthetic data."""
     from dist_iova.study.demo import LISTS, run_demo
 
@@ -78,7 +82,7 @@ def demo(out: NewRun, workers: Workers = 1) -> None:
 @app.command()
 def prepare(
     inputs: Annotated[list[Path], Argument(metavar="INPUT...", help="CSV, TSV or Parquet logs.")],
-    out: Annotated[Path, Option(help="The store to make.")],
+    out: Annotated[str, Option(help="The store to make: a path, or s3://bucket/path.")],
     user: Column = None,
     item: Column = None,
     rating: Column = None,
@@ -105,17 +109,19 @@ def prepare(
 
 @app.command()
 def train(
-    data: Annotated[Path, Argument(metavar="DATA", help="A store made by `prepare`.")],
-    out: NewRun,
+    data: Annotated[str, Argument(metavar="DATA", help="A store made by `prepare`.")],
+    out: Annotated[str, Option(help="The run folder to make: a path, or s3://bucket/path.")],
     overrides: Overrides = None,
     model: Model = None,
     config: Recipe = None,
-    workers: Workers = 1,
+    workers: Workers = "1",
+    resume: Annotated[bool, Option("--resume", help="Go on with the run in --out, or start it.")] = False,
 ) -> None:
     """Train a model, and keep the weights that validate best."""
     from dist_iova.config import parse_overrides
 
-    run = api.train(data, out, model=model, config=config, settings=parse_overrides(overrides or []), workers=workers)
+    settings = parse_overrides(overrides or [])
+    run = api.train(data, out, model=model, config=config, settings=settings, workers=workers, resume=resume)
     records, metric, events = run.metrics(), run.config["train"]["metric"], run.data["summary"]
     score = records[run.best_epoch - 1].get(f"validation/{metric}")
     print(
@@ -131,22 +137,23 @@ def train(
 @app.command()
 def evaluate(
     run: Run,
-    data: Annotated[Path | None, Option(help="The run's store, if it has moved.")] = None,
-    workers: Workers = 1,
+    data: Annotated[str | None, Option(help="The run's store, if it has moved.")] = None,
+    workers: Workers = "1",
     device: Device = "auto",
+    layout: Layout = "auto",
     as_json: AsJson = False,
 ) -> None:
     """Score a run on its test split, ranking the whole catalogue."""
-    metrics = api.evaluate(run, data=data, workers=workers, device=device)
+    metrics = api.evaluate(run, data=data, workers=workers, device=device, layout=layout)
     _show(metrics, as_json) if as_json else _show_metrics(metrics)
 
 
 @app.command()
 def recommend(
     run: Run,
-    out: Annotated[Path, Option(help="A .parquet or .csv file to make.")],
+    out: Annotated[str, Option(help="A .parquet or .csv file to make.")],
     k: Annotated[int, Option("-k", help="Items for each user.")] = 10,
-    data: Annotated[Path | None, Option(help="Serve the users of this store.")] = None,
+    data: Annotated[str | None, Option(help="Serve the users of this store.")] = None,
     history: Annotated[list[Path] | None, Option(help="Serve the users of this log, from it alone.")] = None,
     user: Column = None,
     item: Column = None,
@@ -157,8 +164,9 @@ def recommend(
     header: Header = None,
     trim: Trim = None,
     min_rating: MinRating = None,
-    workers: Workers = 1,
+    workers: Workers = "1",
     device: Device = "auto",
+    layout: Layout = "auto",
     overwrite: Annotated[bool, Option("--overwrite", help="Replace --out, once the new file is whole.")] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -166,7 +174,7 @@ def recommend(
     reading = _given(
         user=user, item=item, rating=rating, format=format, sep=sep, encoding=encoding, header=header, trim=trim
     )
-    reading |= _given(min_rating=min_rating, data=data, history=history or None)
+    reading |= _given(min_rating=min_rating, data=data, history=history or None, layout=layout)
     _show(api.recommend(run, out, k, workers=workers, device=device, overwrite=overwrite, **reading), as_json)
 
 
@@ -180,7 +188,7 @@ def bench(
     config: Recipe = None,
     epochs: Annotated[int, Option(min=1, help="Whole epochs to time.")] = 3,
     users: Annotated[int | None, Option(min=1, help="Use only this many of the users.")] = None,
-    workers: Workers = 1,
+    workers: Workers = "1",
     yardstick: Annotated[Path | None, Option(help="The dense baseline's script, to time beside ours.")] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -192,12 +200,46 @@ def bench(
     _show(bench.bench(data, epochs=epochs, users=users, yardstick=yardstick, **training), as_json)
 
 
+@app.command()
+def doctor(
+    words: Annotated[
+        list[str] | None, Argument(metavar="[DATA] [KEY=VALUE]...", help="A store and settings, as `train` would get.")
+    ] = None,
+    out: Annotated[str | None, Option(help="Check that every worker can write beside this place.")] = None,
+    model: Model = None,
+    config: Recipe = None,
+    workers: Workers = "1",
+    as_json: AsJson = False,
+) -> None:
+    """Check versions, devices, kernels, collectives, storage and memory."""
+    from dist_iova.config import gather_changes, parse_overrides
+    from dist_iova.study import doctor
+
+    words = words or []
+    data = words.pop(0) if words and not re.match(r"\w+\.[\w.]+=", words[0]) else None
+    report = doctor.doctor(data, out, gather_changes(config, model, parse_overrides(words)), workers)
+    _show(report if as_json else report | {"problems": len(report["problems"])}, as_json)
+    if report["problems"]:
+        raise DistIovaError("\n".join(report["problems"]))
+
+
+@app.command()
+def dashboard(
+    entity: Annotated[str, Option(help="The W&B user or team.")],
+    project: Annotated[str, Option(help="As tracking.project.")] = "dist-iova",
+) -> None:
+    """Save a W&B view of throughput, workers, losses and validation, and print its address."""
+    from dist_iova.study.dashboard import publish
+
+    print(publish(entity, project))
+
+
 def main() -> None:
     logging.getLogger("dist_iova").handlers = [logging.StreamHandler()]
     logging.getLogger("dist_iova").setLevel(logging.INFO)
     if "TORCHELASTIC_RUN_ID" in os.environ and os.environ["RANK"] != "0":
         sys.stdout = Path(os.devnull).open("w")  # noqa: SIM115  # under torchrun, one rank prints the result
-    # So that a scheduler's SIGTERM, like Ctrl-C, saves the best weights and removes partial output.
+    # So that a scheduler's SIGTERM, like Ctrl-C, removes partial output.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
         app(prog_name="dist-iova")

@@ -7,7 +7,16 @@ from pathlib import Path
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+)
 
 from dist_iova.errors import InputError
 
@@ -52,7 +61,14 @@ class TrainSettings(Section):
 
 
 class ParallelSettings(Section):
-    layout: Literal["auto", "users"] = "auto"
+    layout: Literal["auto", "users", "items"] = "auto"
+    restarts: NonNegativeInt = 10
+    timeout_seconds: PositiveInt = 600
+
+
+class CheckpointSettings(Section):
+    keep: PositiveInt = 2
+    every_seconds: NonNegativeFloat | Auto = "auto"
 
 
 class TrackingSettings(Section):
@@ -69,6 +85,7 @@ class Config(Section, Generic[M]):
     model: M
     train: TrainSettings = TrainSettings()
     parallel: ParallelSettings = ParallelSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
     tracking: TrackingSettings = TrackingSettings()
 
 
@@ -136,3 +153,11 @@ def read_recipe(name: str | os.PathLike[str]) -> dict[str, Any]:
             f"{path} holds a {type(tree).__name__}. Write settings by section, such as `train: {{epochs: 50}}`."
         )
     return dict(flatten({section: values for section, values in tree.items() if values is not None}))
+
+
+def gather_changes(
+    recipe: str | os.PathLike[str] | None, model: str | None, settings: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    """As dotted keys. Each overrides those before it."""
+    named = {"model.name": model} if model else {}
+    return (read_recipe(recipe) if recipe else {}) | named | dict(flatten(settings or {}))

@@ -11,8 +11,12 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
+from dist_iova import models
 from dist_iova.data.rows import Rows
 from dist_iova.parallel.group import Group
+from dist_iova.runs.folder import RunFolder
+from dist_iova.training.events import Link
+from dist_iova.training.loop import Trainer
 
 ROOT = Path(__file__).parent.parent
 REAL_DATA = Path(os.environ.get("DIST_IOVA_DATA", ROOT.parent / "shared" / "data"))
@@ -46,7 +50,26 @@ def events(store, parts):
 
 
 def weights_of(run):
-    return load_file(Path(run) / "weights.safetensors")
+    """Read as docs/formats.md describes, with none of the package's code."""
+    folder = max(Path(run).glob("weights/*/snapshot.json")).parent
+    first, *others = (load_file(part) for part in sorted(folder.glob("part-*.safetensors")))
+    return {
+        name: torch.cat([tensor, *(part[name] for part in others if name in part)]) for name, tensor in first.items()
+    }
+
+
+def trainer_for(settings, store, group=ALONE, report=lambda event: None):
+    return Trainer(models.configure(settings), store, group, Link(report))
+
+
+def run_epoch(trainer):
+    return list(trainer.epoch())[-1]
+
+
+def course(run):
+    """A run's metrics without those of time and machines."""
+    records = RunFolder.open(run).metrics()
+    return [{key: row[key] for key in row if "second" not in key and "workers/" not in key} for row in records]
 
 
 def distance(found, wanted):

@@ -18,21 +18,27 @@ from dist_iova.training.graphs import Graphs
 _WAITS_FOR_THE_DEVICE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
-class RecordedGraph(TorchDispatchMode):
+class _Recorder(TorchDispatchMode):
+    """On throughout, because the backward pass would undo a change of mode that was made inside it."""
+
+    graph = None
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **kwargs or {})
+        if _Recorder.graph:
+            assert not _WAITS_FOR_THE_DEVICE & set(operation.tags), f"{operation} cannot be captured"
+            assert operation.namespace == "aten", f"{operation} must stay outside the graph"
+            if not operation.is_view:
+                _Recorder.graph.calls.append((operation, args, kwargs or {}, tree_leaves(result)))
+        return result
+
+
+class RecordedGraph:
     replays = 0
 
     def __init__(self):
-        super().__init__()
         self.calls = []
         self.ran_while_recording = True
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        assert not _WAITS_FOR_THE_DEVICE & set(operation.tags), f"{operation} cannot be captured"
-        assert operation.namespace == "aten", f"{operation} must stay outside the graph"
-        result = operation(*args, **kwargs or {})
-        if not operation.is_view:
-            self.calls.append((operation, args, kwargs or {}, tree_leaves(result)))
-        return result
 
     @torch.no_grad()
     def replay(self):
@@ -55,7 +61,7 @@ def _record(graph, *_, **__):
         with _disable_current_modes():
             launch(*args, **kwargs)
 
-    with patch.object(InterpretedFunction, "run", recording_launch), graph:
+    with patch.object(InterpretedFunction, "run", recording_launch), patch.object(_Recorder, "graph", graph):
         yield
 
 
@@ -65,4 +71,5 @@ def recorded_graphs():
     with ExitStack() as stack:
         stack.enter_context(patch.multiple(torch.cuda, CUDAGraph=RecordedGraph, graph=_record, **cuda))
         stack.enter_context(patch.object(loop, "graphs_for", lambda train: Graphs()))
+        stack.enter_context(_Recorder())
         yield

@@ -3,12 +3,15 @@ import json
 import logging
 import shutil
 import sys
+from importlib.metadata import version
 
 import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 
+import dist_iova
 from dist_iova import cli
+from dist_iova.data.synthetic import planted_tastes
 from helpers import SMALL, as_words, isolated
 
 LOG = "user,item,rating\n" + "".join(f"u{n % 300},i{n * n % 997},{n % 5 + 1}\n" for n in range(30_000))
@@ -72,6 +75,28 @@ def test_bench_reports_phases_that_add_up_to_the_epoch(store):
     assert report["train_users_per_s"] == pytest.approx(601 / report["epoch_s"])
 
 
+def test_doctor_reports_the_machine_and_the_memory_of_a_job(call, store, tmp_path):
+    code, out, _ = call("doctor", store.path, "--out", "run", "train.device=cpu", "--json")
+    report = json.loads(out)
+    assert (code, report["problems"], report["layout"], report["versions"]["torch"]) == (
+        0,
+        [],
+        "users",
+        version("torch"),
+    )
+    worker = report["workers"]["0"]
+    assert [worker[key] for key in ("kernels", "sees_data", "writes_out")] == ["numba", True, True]
+    assert not list(tmp_path.iterdir())
+    code, out, message = call("doctor", store.path, "model.latent=10000000000")
+    assert (code, "users_layout_needs" in out, "Training needs about" in message) == (1, True, True)
+
+
+def test_doctor_finds_a_kernel_that_is_wrong(call, monkeypatch):
+    monkeypatch.setattr("dist_iova.ops.cpu.pair_scores", lambda hidden, weights, row, item: row.float())
+    code, _, message = call("doctor", "train.device=cpu")
+    assert (code, "pair scores" in message) == (1, True)
+
+
 REFUSALS = {
     "prepare log.csv --user shopper --out new": "no user column 'shopper'",
     "prepare log.csv --item 7 --out new": "no item column '7'",
@@ -104,12 +129,29 @@ REFUSALS = {
     "train data --out new --config broken.yaml": "broken.yaml is not readable YAML",
     "train data --out new --workers 99 train.device=cuda": "need 99 GPU",
     "train data --out new --workers 0": "--workers is 0",
+    "train data --out new --workers 4:2": "--workers is 4:2",
+    "train data --out new model.latent=10000000000000": "It would fit with layers",
+    "train data --out new --workers 2 model.latent=10000000000": "on each of 2 worker(s)",
+    "train data --out new train.kernels=plain parallel.layout=items": "plain kernels hold the whole",
+    "train data --out gs://bucket/run": "Give a path, or s3://",
+    "train data --out s3://name:secret@bucket/run": "An address holds a login",
     "train data --out run": "run already exists",
+    "train data --out data --resume": "data already exists",
+    "train data --out log.csv --resume": "log.csv already exists",
+    "train data --out run --resume model.latent=13": "model.latent is 13, but",
+    "train data --out run --resume train.seed=1": "train.seed is 1, but",
+    "train data --out run --resume train.precision=bf16": "train.precision is 'bf16', but",
+    "train data --out run --resume --model mult-vae": "model.name is 'mult-vae', but",
+    "train data --out run --resume train.epochs=2": "It has done 3",
+    "train data --out run --resume train.patience=1": "not lowered",
+    "train other-split --out run --resume": "is not the data that",
+    "train data --out no-checkpoints --resume": "has lost its checkpoints",
+    "evaluate run --layout sideways": "--layout is 'sideways'",
     "train log.csv --out new": "log.csv is not a store",
     "train damaged --out new": "indices.npy is missing or damaged",
     "train future --out new": "format version 2",
     "evaluate data": "data is not a run",
-    "evaluate broken-run": "weights.safetensors is missing or damaged",
+    "evaluate broken-run": "part-00000.safetensors is missing or damaged",
     "recommend run --out log.csv": "log.csv already exists",
     "recommend run --out new.xlsx": "'.xlsx'",
     "recommend run --out new.csv -k 0": "k is 0",
@@ -140,8 +182,14 @@ def bad_inputs(store, run, tmp_path_factory):
     pq.write_table(pyarrow.csv.read_csv(folder / "log.csv"), folder / "cut.parquet")
     for name, source in {"data": store, "damaged": store, "future": store, "run": run, "broken-run": run}.items():
         shutil.copytree(source.path, folder / name)
-    for name in ("cut.parquet", "damaged/indices.npy", "broken-run/weights.safetensors"):
+    for name in (
+        "cut.parquet",
+        "damaged/indices.npy",
+        next(folder.glob(f"broken-run/weights/*{run.best_epoch}/part-*")),
+    ):
         (folder / name).write_bytes((folder / name).read_bytes()[:-100])
+    shutil.copytree(run.path, folder / "no-checkpoints", ignore=shutil.ignore_patterns("checkpoints"))
+    dist_iova.prepare(planted_tastes(601, 203, 12_000, tastes=7), folder / "other-split", seed=1)
     (folder / "future" / "store.json").write_text('{"version": 2}')
     return folder
 
@@ -156,4 +204,5 @@ def test_bad_input_exits_2_with_one_message_and_changes_nothing(call, bad_inputs
     code, out, message = call(*command.split())
     assert (code, out, message.count("\n")) == (2, "", 1)
     assert REFUSALS[command] in message
+    assert "secret" not in message
     assert contents() == before

@@ -9,6 +9,7 @@ from helpers import ROOT, SMALL, isolated
 
 LAYERS = [
     "errors",
+    "remote",
     "files",
     "config",
     "data",

@@ -10,8 +10,7 @@ from dist_iova.data.matrix import TEST, TRAIN, VALIDATION, Matrix
 from dist_iova.data.store import Store
 from dist_iova.evaluation import ranking
 from dist_iova.evaluation.metrics import Tally
-from dist_iova.ops.layers import Catalogue
-from dist_iova.ops.select import load_ops
+from dist_iova.ops.select import open_catalogue
 from helpers import ALONE, CPU, SMALL, distance, events, rows_of, weights_of
 
 
@@ -30,7 +29,7 @@ def evaluate_fixed_scores(scores, users, tmp_path):
     ids = pa.array(range(len(users))), pa.array(range(len(scores)))
     store = Store.write(tmp_path / "store", matrix, *ids, {"unknown_test_users": 0}, {})
     model = dist_iova.models.build(
-        dist_iova.models.configure(SMALL), Catalogue(len(scores), load_ops("numba", CPU), CPU)
+        dist_iova.models.configure(SMALL), open_catalogue(len(scores), "numba", "fp32", ALONE)
     )
     model.initialise(0, torch.full((len(scores),), 0.5))
     model.head.weight.values.zero_()

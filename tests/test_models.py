@@ -12,31 +12,29 @@ import dist_iova
 from dist_iova import models
 from dist_iova.data.matrix import TRAIN
 from dist_iova.ops.batch import Batch
-from dist_iova.ops.layers import Catalogue
 from dist_iova.ops.noise import Dropout, Stream
 from dist_iova.ops.plain import PlainOps
-from dist_iova.ops.select import load_ops
-from dist_iova.training.loop import Trainer
+from dist_iova.ops.select import open_catalogue
 from dist_iova.training.phase import PhaseRunner
-from helpers import ALONE, CPU, SMALL, distance, rows_of, weights_of
+from helpers import ALONE, SMALL, distance, rows_of, run_epoch, trainer_for, weights_of
 
 every_model = pytest.mark.parametrize("name", models.MODELS)
 
 
 def build(settings, items=70):
-    model = models.build(models.configure(settings), Catalogue(items, load_ops("numba", CPU), CPU))
+    model = models.build(models.configure(settings), open_catalogue(items, "numba", "fp32", ALONE))
     model.initialise(0, torch.full((items,), 0.1))
     return model
 
 
 def batch_of(rows, model):
-    return Batch(rows, 1 / rows.size, torch.tensor(1e3), torch.tensor(0), 0, model.catalogue.ops)
+    return Batch(rows, rows, 1 / rows.size, torch.tensor(1e3), torch.tensor(0), 0, model.catalogue.ops)
 
 
 def fit_discriminator(mean):
     """Train T on posteriors that are all N(mean, I). Returns it with its last figures."""
     model = build({"model.latent": len(mean), "model.discriminator_layers": [64, 64]})
-    runner = PhaseRunner(model.phases()[1], model.catalogue.ops, ALONE, ALONE.sum, graphed=False, sparse=False)
+    runner = PhaseRunner(model.phases()[1], model.catalogue, ALONE, graphed=False, sparse=False)
     batch = batch_of(rows_of(*[[]] * 2048), model)
     carry = {"mean": mean.expand(2048, -1), "deviation": torch.ones(2048, len(mean))}
     for _ in range(1500):
@@ -66,7 +64,7 @@ def test_one_step_matches_a_dense_float64_reference(name, store):
     rate, beta = 0.5, 0.7
     sgd = {"name": "sgd", "learning_rate": rate, "weight_decay": 0}
     settings = {"model": {"name": name, "decoder_layers": [9], "beta": beta, "warmup_epochs": 0, "optimizer": sgd}}
-    trainer = Trainer(models.configure(SMALL | settings), store, ALONE, None)
+    trainer = trainer_for(SMALL | settings, store)
     before = {key: value.double().requires_grad_() for key, value in copy.deepcopy(trainer.model.state_dict()).items()}
     rows = next(trainer.feed.blocks([np.arange(10, 40)])).rows(TRAIN)
     trainer.stepper.step(rows)
@@ -104,7 +102,7 @@ def test_one_step_matches_a_dense_float64_reference(name, store):
 
 def test_phases_alternate_as_set_and_move_only_their_own_weights(store):
     settings = SMALL | {"model.autoencoder_steps": 2, "model.discriminator_steps": 5}
-    trainer = Trainer(models.configure(settings), store, ALONE, lambda event: None)
+    trainer = trainer_for(settings, store)
     order, backward, update, before = [], PhaseRunner.backward, PhaseRunner.update, {}
 
     def remembering(runner, *arguments):
@@ -118,7 +116,7 @@ def test_phases_alternate_as_set_and_move_only_their_own_weights(store):
         order.append(runner.phase.name[0])
 
     with patch.multiple(PhaseRunner, backward=remembering, update=comparing):
-        trainer.run_epoch(1)
+        run_epoch(trainer)
     assert "".join(order) == "aaddddd" * 6 + "a"
 
 

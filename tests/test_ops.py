@@ -137,7 +137,7 @@ def test_top_k_is_the_stable_sort_of_the_unseen(ops, scores, k, data):
 def noise(users, seed=0, step=0, purpose="z"):
     rows = rows_of(*[[]] * len(users))
     rows.spans[:, 0] = torch.tensor(users)
-    return Batch(rows, 1.0, torch.zeros(()), torch.tensor(step), seed, FAST).normal(purpose, 200)
+    return Batch(rows, rows, 1.0, torch.zeros(()), torch.tensor(step), seed, FAST).normal(purpose, 200)
 
 
 def test_noise_belongs_to_the_user_and_not_to_the_place_in_the_batch():

@@ -9,7 +9,7 @@ from dist_iova.ops.fast import FastOps
 from dist_iova.ops.interface import Wide
 from dist_iova.ops.noise import Dropout, Stream
 from dist_iova.ops.plain import PlainOps
-from helpers import SMALL, rows_of
+from helpers import ALONE, SMALL, rows_of
 
 OPS, ITEMS = FastOps(cpu), 300
 ROWS = rows_of([5, 299, 0], [], [5, 17], list(range(100, 140)))
@@ -37,7 +37,7 @@ def head(likelihood, sample=None):
 
 @pytest.mark.parametrize("likelihood", ["bernoulli", "multinomial"])
 def test_with_every_item_a_negative_it_is_the_exact_head(likelihood):
-    torch.testing.assert_close(head(likelihood, draw(sampled.Sampler(COUNTS, 10_000, OPS, seed=0))), head(likelihood))
+    torch.testing.assert_close(head(likelihood, draw(sampled.Sampler(COUNTS, 10_000, OPS, 0, ALONE))), head(likelihood))
 
 
 def test_the_bernoulli_gradient_vanishes_at_the_true_log_odds():
@@ -45,7 +45,7 @@ def test_the_bernoulli_gradient_vanishes_at_the_true_log_odds():
     target = torch.rand(200, 12, generator=torch.Generator().manual_seed(0)) < torch.linspace(0.05, 0.6, 12)
     rows, sampler = (
         rows_of(*(row.nonzero().flatten().tolist() for row in target)),
-        sampled.Sampler(target.sum(0), 4, OPS, 0),
+        sampled.Sampler(target.sum(0), 4, OPS, 0, ALONE),
     )
 
     def mean_gradient(bias):
@@ -64,7 +64,9 @@ def test_the_multinomial_bias_shrinks_with_more_negatives():
     """Its normaliser is unbiased, but the loss takes the logarithm."""
 
     def biases(negatives):
-        draws = (head("multinomial", draw(sampled.Sampler(COUNTS, negatives, OPS, seed))) for seed in range(1000))
+        draws = (
+            head("multinomial", draw(sampled.Sampler(COUNTS, negatives, OPS, seed, ALONE))) for seed in range(1000)
+        )
         pairs = zip(zip(*draws, strict=True), head("multinomial"), strict=True)
         return [(torch.stack(values).mean(0) - exact).norm() / exact.norm() for values, exact in pairs]
 
@@ -73,7 +75,7 @@ def test_the_multinomial_bias_shrinks_with_more_negatives():
 
 @pytest.mark.parametrize("negatives", [1, 7, 299, 300])
 def test_negatives_are_distinct_and_every_item_gets_its_turn(negatives):
-    sampler = sampled.Sampler(COUNTS, negatives, OPS, seed=0)
+    sampler = sampled.Sampler(COUNTS, negatives, OPS, 0, ALONE)
     samples = [draw(sampler, step) for step in range(ITEMS)]
     assert all(len(sample.negatives.unique()) == len(sample.negatives) == negatives for sample in samples)
     turns = torch.cat([sample.negatives for sample in samples]).bincount(minlength=ITEMS)
@@ -81,7 +83,7 @@ def test_negatives_are_distinct_and_every_item_gets_its_turn(negatives):
 
 
 def test_only_touched_rows_get_a_gradient():
-    sample = draw(sampled.Sampler(COUNTS, 10, OPS, seed=0))
+    sample = draw(sampled.Sampler(COUNTS, 10, OPS, 0, ALONE))
     changed = head("bernoulli", sample)[2].any(1).nonzero().flatten().tolist()
     assert set(changed) == set(ROWS.items.tolist()) | set(sample.negatives.tolist())
 
@@ -90,7 +92,7 @@ def test_the_row_sparse_bag_gradient_is_the_dense_one():
     upstream, dropout = torch.randn(4, 6), Dropout(0.4, Stream.named(0, "dropout", torch.tensor(1)))
     found, wanted = torch.zeros(ITEMS, 6), torch.zeros(ITEMS, 6)
     sampled.bag_backward(
-        OPS, ROWS, draw(sampled.Sampler(COUNTS, 10, OPS, seed=0)), dropout, upstream, found.__setitem__
+        OPS, ROWS, draw(sampled.Sampler(COUNTS, 10, OPS, 0, ALONE)), dropout, upstream, found.__setitem__
     )
     PlainOps().bag_backward(ITEMS, ROWS, dropout, upstream, wanted.__setitem__)
     torch.testing.assert_close(found, wanted)

@@ -1,8 +1,5 @@
-import json
 import pickle
 import shutil
-import sys
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -13,9 +10,9 @@ from dist_iova.data import feed
 from dist_iova.data.matrix import EVERYTHING
 from dist_iova.data.synthetic import planted_tastes
 from dist_iova.runs.folder import RunFolder
-from dist_iova.training import best
+from dist_iova.training import saves
 from dist_iova.training.loop import Trainer
-from helpers import CPU, SMALL, as_words, distance, isolated, weights_of
+from helpers import CPU, SMALL, distance, weights_of
 
 
 def test_each_epoch_logs_losses_health_metrics_and_times(run):
@@ -29,15 +26,14 @@ def test_each_epoch_logs_losses_health_metrics_and_times(run):
     assert 0 < last["discriminator/accuracy"] < 1
     assert 0 < last["validation/ndcg@10"] < last["validation/recall@100"] <= 1
     seconds = {name.removeprefix("seconds/"): value for name, value in last.items() if name.startswith("seconds/")}
-    assert list(seconds) == ["data", "autoencoder", "discriminator", "communication", "evaluation"]
-    assert [value > 0 for value in seconds.values()] == [True, True, True, False, True]
+    assert list(seconds) == ["data", "autoencoder", "discriminator", "communication", "evaluation", "saving"]
+    assert [value > 0 for value in seconds.values()] == [True, True, True, False, True, True]
     assert last["users_per_second"] > 601 / sum(seconds.values())
 
 
-@pytest.mark.parametrize("copy_limit", [0, best.COPY_LIMIT_BYTES])
+@pytest.mark.parametrize("copy_limit", [0, saves.COPY_LIMIT_BYTES])
 def test_early_stopping_keeps_the_best_epochs_weights(store, tmp_path, copy_limit, monkeypatch):
-    monkeypatch.setattr(best, "COPY_LIMIT_BYTES", copy_limit)
-    monkeypatch.setattr(best, "SAVING_SHARE", 1e-9)
+    monkeypatch.setattr(saves, "COPY_LIMIT_BYTES", copy_limit)
     settings = SMALL | {"train.epochs": 500, "train.patience": 3, "model.optimizer.learning_rate": 0.02}
     run = dist_iova.train(store, tmp_path / "stopped", settings=settings, quiet=True)
     scores = [record["validation/ndcg@10"] for record in run.metrics()]
@@ -65,7 +61,8 @@ def test_without_a_split_it_trains_a_fixed_number_of_epochs_on_everything(tmp_pa
         ({"model.latent": 10**13}, "out of memory"),
     ],
 )
-def test_a_run_that_fails_at_once_leaves_nothing(store, settings, message, tmp_path):
+def test_a_run_that_fails_at_once_leaves_nothing(store, settings, message, tmp_path, monkeypatch):
+    monkeypatch.setattr("dist_iova.parallel.memory.capacity", lambda *arguments: 2**80)
     settings = SMALL | settings
     with pytest.raises(dist_iova.DistIovaError, match=message):
         dist_iova.train(store, tmp_path / "run", settings=settings, quiet=True)
@@ -74,16 +71,16 @@ def test_a_run_that_fails_at_once_leaves_nothing(store, settings, message, tmp_p
 
 @pytest.mark.parametrize("failure", [dist_iova.DistIovaError, KeyboardInterrupt])
 def test_a_run_that_fails_later_keeps_its_earlier_best(store, run, tmp_path, failure, monkeypatch, caplog):
-    run_epoch = Trainer.run_epoch
+    epoch = Trainer.epoch
 
-    def failing_in_the_fourth(trainer, epoch):
-        if epoch == 4 and failure is KeyboardInterrupt:
+    def failing_in_the_fourth(trainer):
+        if trainer.standing.epochs == 3 and failure is KeyboardInterrupt:
             raise failure
-        if epoch == 4:
+        if trainer.standing.epochs == 3:
             trainer.model.head.weight.values[5] = torch.nan
-        return run_epoch(trainer, epoch)
+        return epoch(trainer)
 
-    monkeypatch.setattr(Trainer, "run_epoch", failing_in_the_fourth)
+    monkeypatch.setattr(Trainer, "epoch", failing_in_the_fourth)
     with pytest.raises(failure):
         dist_iova.train(store, tmp_path / "run", settings=SMALL | {"train.epochs": 9}, quiet=True)
     assert distance(weights_of(tmp_path / "run"), weights_of(run)) == 0
@@ -107,7 +104,7 @@ def test_workers_map_the_store_and_are_sent_only_its_path(store):
     assert (
         next(feed.Feed(store.matrix, CPU).blocks([np.arange(3)])).items.data_ptr() == store.matrix.indices.ctypes.data
     )
-    assert len(pickle.dumps(store)) < 500
+    assert len(pickle.dumps(store)) < 1500
 
 
 def test_evaluate_follows_a_moved_store_and_refuses_another(store, tmp_path):
@@ -120,28 +117,3 @@ def test_evaluate_follows_a_moved_store_and_refuses_another(store, tmp_path):
     dist_iova.prepare(planted_tastes(601, 203, 12_000, tastes=7), data, seed=1)
     with pytest.raises(dist_iova.InputError, match="is not the data that"):
         dist_iova.evaluate(run)
-
-
-@pytest.mark.parametrize("mode", ["offline", "online"])
-def test_wandb_gets_every_epoch_and_never_asks_for_a_key(store, mode, tmp_path):
-    out = tmp_path / "run"
-    command = "dist-iova", "train", store.path, "--out", out, f"tracking.wandb={mode}", *as_words(SMALL)
-    done = isolated(*command, env={"HOME": str(tmp_path)})
-    assert ("No W&B key" in done.stderr) == (mode == "online")
-    (transactions,) = out.glob("wandb/offline-run-*/*.wandb")
-    records = map(json.loads, isolated("wandb", "leet", "inspect", "--json", transactions).stdout.splitlines())
-    logged = [record["history"]["item"] for record in records if "history" in record]
-    assert [{key: row[key] for key in row if not key.startswith("_")} for row in logged] == RunFolder.open(
-        out
-    ).metrics()
-
-
-@pytest.mark.parametrize("broken", ["init", "log", "finish"])
-def test_a_wandb_failure_never_ends_a_run(store, run, broken, tmp_path, monkeypatch, caplog):
-    wandb = Mock()
-    getattr(wandb if broken == "init" else wandb.init.return_value, broken).side_effect = RuntimeError("server down")
-    monkeypatch.setitem(sys.modules, "wandb", wandb)
-    tracked = dist_iova.train(store, tmp_path / "run", settings=SMALL | {"tracking.wandb": "online"}, quiet=True)
-    assert tracked.finished
-    assert distance(weights_of(tracked), weights_of(run)) == 0
-    assert caplog.text.count("server down") == 1

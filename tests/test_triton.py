@@ -10,8 +10,7 @@ import dist_iova
 from dist_iova.data.synthetic import planted_tastes
 from dist_iova.ops.fast import FastOps
 from dist_iova.ops.selfcheck import check_against_plain
-from dist_iova.training.loop import Trainer
-from helpers import ROOT, distance, isolated, on_ranks, weights_of
+from helpers import ROOT, as_words, distance, isolated, on_ranks, trainer_for, weights_of
 
 gpu = pytest.importorskip("dist_iova.ops.gpu")
 
@@ -68,20 +67,37 @@ def test_training_matches_the_plain_path(tiny, settings, tmp_path):
     assert distance(train(tiny, tmp_path / "triton", settings | TRITON), plain) < 1e-4
 
 
-def _train_from_recordings(group, store, out):
+REPLAYED = {
+    "users": TINY_IOVA | {"parallel.layout": "users"},
+    "items": TINY_IOVA | {"parallel.layout": "items", "model.likelihood": "multinomial"},
+}
+
+
+def _train_from_recordings(group, store, folder):
     from recorded_graphs import RecordedGraph, recorded_graphs
 
-    with recorded_graphs():
-        Trainer(dist_iova.models.configure(TINY_IOVA | TRITON), store, group, lambda event: None).fit(out)
+    for name in list(REPLAYED)[: group.size]:
+        with recorded_graphs():
+            trainer_for(REPLAYED[name] | TRITON, store, group).fit(folder / name)
     return RecordedGraph.replays
 
 
 @pytest.mark.skipif(ON_GPU, reason="real graphs are tested here")
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_replayed_step_is_the_step(tiny, workers, tmp_path):
-    replays = on_ranks(workers, tmp_path, _train_from_recordings, tiny, tmp_path / "replayed")
+    replays = on_ranks(workers, tmp_path, _train_from_recordings, tiny, tmp_path)
     assert min(replays) >= 8
-    assert distance(weights_of(tmp_path / "replayed"), train(tiny, tmp_path / "eager", TINY_IOVA)) < 1e-4
+    for name in list(REPLAYED)[:workers]:
+        assert distance(weights_of(tmp_path / name), train(tiny, tmp_path / f"eager-{name}", REPLAYED[name])) < 1e-4
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("layout", REPLAYED)
+def test_two_gpus_replay_the_step_of_one_cpu(tiny, layout, tmp_path):
+    torchrun = "torchrun", "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "-m", "dist_iova"
+    isolated(*torchrun, "train", tiny.path, "--out", tmp_path / "gpus", *as_words(REPLAYED[layout] | TRITON))
+    alone = train(tiny, tmp_path / "cpu", REPLAYED[layout] | {"train.device": "cpu"})
+    assert distance(weights_of(tmp_path / "gpus"), alone) < 1e-4
 
 
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")

@@ -2,57 +2,74 @@
 
 import atexit
 import os
+import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from datetime import timedelta
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
+from dist_iova.cluster.workers import Count, Workers
+from dist_iova.config import ParallelSettings
 from dist_iova.errors import InputError
 from dist_iova.parallel.group import Group, choose_device, current_device
+from dist_iova.training.events import Link
 
 T = TypeVar("T")
-Listener = Callable[[Any], None]
-Job = Callable[[Group, Listener], T]
+Job = Callable[[Group, Link], T]
+
+_UNLINKED, _DEFAULTS = Link(), ParallelSettings()
 
 
-def ignore(event: Any) -> None:
-    """The listener of every worker but the leader."""
-
-
-def run(job: Job[T], workers: int, device: str, listener: Listener = ignore) -> T:
-    """Run `job` on every worker, and return its result. What the leader reports reaches `listener` in this process."""
-    if workers < 1:
-        raise InputError(f"--workers is {workers}. Give 1 or more.")
+def run(job: Job[T], workers: Count, device: str, link: Link = _UNLINKED, limits: ParallelSettings = _DEFAULTS) -> T:
+    """Run `job` on every worker, and return its result. Under Ray it runs again if a worker is lost."""
+    wanted = Workers.parse(workers)
     if device not in ("auto", "cpu", "cuda"):
         raise InputError(f"--device is {device!r}. Give auto, cpu or cuda.")
     if dist.is_torchelastic_launched():
-        return _run_as_rank(job, workers, device, listener)
-    if workers == 1:
-        return job(Group(local_device(device)), listener)
-    from dist_iova.cluster.ray_train import run_on_ray
+        return _run_as_rank(job, wanted, device, link, limits)
+    if wanted.most == 1:
+        return job(Group(local_device(device)), link)
+    from dist_iova.cluster.driver import run_on_ray
 
-    return run_on_ray(job, workers, device, listener)
+    return run_on_ray(job, wanted, device, link, limits)
 
 
 def local_device(wanted: str) -> torch.device:
     return current_device(choose_device(wanted, torch.cuda.device_count(), 1))
 
 
-def _run_as_rank(job: Job[T], workers: int, device: str, listener: Listener) -> T:
-    if workers not in (1, int(os.environ["WORLD_SIZE"])):
-        raise InputError(
-            f"--workers is {workers}, but torchrun started {os.environ['WORLD_SIZE']}. Leave --workers out."
-        )
+def is_follower() -> bool:
+    """Under torchrun every rank runs the whole command, but only the first does what must be done once."""
+    return dist.is_torchelastic_launched() and os.environ["RANK"] != "0"
+
+
+def on_this_machine(workers: Count, device: str) -> tuple[int, str] | None:
+    """The number of workers and their device, if they will run on a private cluster."""
+    wanted = Workers.parse(workers)
+    connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    if wanted.most == 1 or connected or os.environ.get("RAY_ADDRESS") or dist.is_torchelastic_launched():
+        return None
+    device = choose_device(device, torch.cuda.device_count(), wanted.least)
+    room = torch.cuda.device_count() if device == "cuda" else torch.get_num_threads()
+    return min(max(room, wanted.least), wanted.most), device
+
+
+def _run_as_rank(job: Job[T], workers: Workers, device: str, link: Link, limits: ParallelSettings) -> T:
+    size = int(os.environ["WORLD_SIZE"])
+    if workers.most > 1 and not workers.least <= size <= workers.most:
+        raise InputError(f"--workers is {workers.least}, but torchrun started {size}. Leave --workers out.")
     device = choose_device(device, torch.cuda.device_count(), int(os.environ["LOCAL_WORLD_SIZE"]))
     if device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     if not dist.is_initialized():
         # Kept until exit: torchrun's store does not let a second group start cleanly.
-        dist.init_process_group("nccl" if device == "cuda" else "gloo")
+        backend = "nccl" if device == "cuda" else "gloo"
+        dist.init_process_group(backend, timeout=timedelta(seconds=limits.timeout_seconds))
         atexit.register(dist.destroy_process_group)
     group = Group.current(device)
     dist.barrier()  # every rank has checked --out before the leader fills it
-    result = job(group, listener if group.leads else ignore)
+    result = job(group, link if group.leads else Link(stop_signal=link.stop_signal))
     dist.barrier()  # and finds it complete on return
     return result

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from dist_iova.files import reading
+from dist_iova.files import Location, fetched, reading
 
 USERS_FILE, ITEMS_FILE = "users.parquet", "items.parquet"
 
@@ -26,6 +26,6 @@ def write_ids(path: Path, ids: pa.Array) -> None:
     pq.write_table(pa.table({"id": ids}), path, use_dictionary=False)
 
 
-def read_ids(path: Path) -> pa.Array:
-    with reading(path):
-        return pq.ParquetFile(path).read()["id"].combine_chunks()
+def read_ids(path: Location) -> pa.Array:
+    with reading(path), fetched(path) as file:
+        return pq.ParquetFile(file).read()["id"].combine_chunks()

@@ -1,6 +1,5 @@
 """Logs → filter → split → store."""
 
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from dist_iova.data.logs import Log, read_log
 from dist_iova.data.split import k_core, split
 from dist_iova.data.store import Store
 from dist_iova.errors import InputError
-from dist_iova.files import require_vacant
+from dist_iova.files import Location, require_vacant
 
 
 class PrepareOptions(LogOptions):
@@ -34,7 +33,7 @@ class _GivenTest(NamedTuple):
 
 
 def prepare_store(
-    sources: Any, out: Path, options: PrepareOptions, test: Any = None, earlier: Layout | None = None
+    sources: Any, out: Location, options: PrepareOptions, test: Any = None, earlier: Layout | None = None
 ) -> Store:
     require_vacant(out, folder=True)
     log = read_log(sources, ColumnChooser(options, earlier or {}))

@@ -44,5 +44,8 @@ class Block(NamedTuple):
     users: Tensor  # int64
     bounds: Tensor  # int64, users × 4: where each part starts, and where the last one ends
 
+    def take(self, rows: slice) -> "Block":
+        return Block(self.items, self.users[rows], self.bounds[rows])
+
     def rows(self, parts: Parts) -> Rows:
         return Rows(self.items, torch.stack([self.users, self.bounds[:, parts.start], self.bounds[:, parts.stop]], 1))

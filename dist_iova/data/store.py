@@ -1,7 +1,6 @@
 """A prepared data set on disk. Workers are given its path, and map its arrays."""
 
 import hashlib
-import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,8 +12,9 @@ from numpy.typing import NDArray
 
 from dist_iova.data.ids import ITEMS_FILE, USERS_FILE, read_ids, write_ids
 from dist_iova.data.matrix import TEST, TRAIN, VALIDATION, Matrix
+from dist_iova.data.mirror import mirrored
 from dist_iova.errors import InputError
-from dist_iova.files import read_manifest, reading, staged_folder, write_manifest
+from dist_iova.files import Address, Location, locate, read_manifest, reading, sha256, staged_folder, write_manifest
 
 VERSION = 1
 _OFFSETS_FILE, _INDICES_FILE, _UNREACHABLE_FILE = "offsets.npy", "indices.npy", "unreachable.npy"
@@ -22,20 +22,20 @@ _OFFSETS_FILE, _INDICES_FILE, _UNREACHABLE_FILE = "offsets.npy", "indices.npy", 
 
 @dataclass(frozen=True)
 class Store:
-    path: Path
+    path: Location
     summary: dict[str, Any]
     columns: dict[str, Any]  # how the log's columns were chosen, for later logs of the same layout
     fingerprints: dict[str, str]  # each file's SHA-256
 
     @classmethod
-    def open(cls, path: str | os.PathLike[str]) -> "Store":
-        path = Path(path).expanduser()
+    def open(cls, address: Address) -> "Store":
+        path = locate(address)
         return cls(path.resolve(), **read_manifest(path, "store", VERSION, "prepare"))
 
     @classmethod
     def write(
         cls,
-        path: Path,
+        path: Location,
         matrix: Matrix,
         user_ids: pa.Array,
         item_ids: pa.Array,
@@ -54,7 +54,7 @@ class Store:
                 np.save(folder / _UNREACHABLE_FILE, unreachable)
             write_ids(folder / USERS_FILE, user_ids)
             write_ids(folder / ITEMS_FILE, item_ids)
-            fingerprints = {file.name: _sha256(file) for file in sorted(folder.iterdir())}
+            fingerprints = {file.name: sha256(file) for file in sorted(folder.iterdir())}
             write_manifest(
                 folder, "store", VERSION, {"summary": summary, "columns": columns, "fingerprints": fingerprints}
             )
@@ -64,8 +64,17 @@ class Store:
         return str(self.path)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Only the path travels to another process."""
-        return Store.open, (self.path,)
+        """The arrays never travel to another process."""
+        return Store, (self.path, self.summary, self.columns, self.fingerprints)
+
+    @property
+    def manifest(self) -> Location:
+        return self.path / "store.json"
+
+    @cached_property
+    def folder(self) -> Path:
+        """Where its files are on this machine."""
+        return self.path if isinstance(self.path, Path) else mirrored(self.path, self.hash, self.fingerprints)
 
     @property
     def hash(self) -> str:
@@ -73,9 +82,11 @@ class Store:
 
     def verified(self) -> "Store":
         """The kernels trust every index, so a job reads the files through once before it starts."""
+        if not isinstance(self.path, Path):
+            return self  # each machine checks its copy
         for name, fingerprint in self.fingerprints.items():
             with reading(self.path / name):
-                if _sha256(self.path / name) != fingerprint:
+                if sha256(self.path / name) != fingerprint:
                     raise ValueError("its checksum has changed")
         return self
 
@@ -97,18 +108,13 @@ class Store:
 
     @cached_property
     def user_ids(self) -> pa.Array:
-        return read_ids(self.path / USERS_FILE)
+        return read_ids(self.folder / USERS_FILE)
 
     @cached_property
     def item_ids(self) -> pa.Array:
-        return read_ids(self.path / ITEMS_FILE)
+        return read_ids(self.folder / ITEMS_FILE)
 
     def _map(self, name: str) -> NDArray[Any]:
         # Copy-on-write only because torch wants writable arrays: nothing writes, so the pages stay shared.
         with reading(self.path / name):
-            return np.asarray(np.load(self.path / name, mmap_mode="c"))
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+            return np.asarray(np.load(self.folder / name, mmap_mode="c"))

@@ -1,13 +1,17 @@
 """Ranks the whole catalogue for each worker's share of the users, and scores the lists."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 
 from dist_iova.data.feed import Feed, Users
 from dist_iova.data.matrix import TEST, TRAIN, Parts
+from dist_iova.data.rows import Block
 from dist_iova.data.store import Store
 from dist_iova.evaluation.metrics import Tally
 from dist_iova.models.base import Model
+from dist_iova.ops.interface import Ranking
 from dist_iova.parallel.group import Group
 
 _USERS_AT_ONCE = {"cpu": 512, "cuda": 8192}
@@ -18,14 +22,22 @@ def block_size(device: torch.device, k: int) -> int:
     return max(1, min(_USERS_AT_ONCE[device.type], _LIST_ENTRIES_AT_ONCE // k))
 
 
+def ranked_blocks(
+    model: Model, feed: Feed, users: Users, reads: Parts, hides: Parts, k: int, group: Group
+) -> Iterator[tuple[Block, Ranking]]:
+    """This worker's users in each round, with their lists. By round and then by rank, they are `users` in order."""
+    owners = model.catalogue.owners
+    for block in feed.blocks(group.replicas(owners).deal(users, block_size(group.device, k))):
+        yield block.take(owners.share(len(block.users))), model.rank(block.rows(reads), block.rows(hides), k)
+
+
 def tally_lists(
     model: Model, feed: Feed, users: Users, held_out: Parts, group: Group, unreachable: Users | None = None
 ) -> Tally:
     """The model reads the training part, and every part before `held_out` is hidden from its lists."""
     tally = Tally(feed.matrix.items, group.device)
     missed = None if unreachable is None else torch.from_numpy(unreachable).to(group.device)
-    for block in feed.blocks(group.deal(users, block_size(group.device, tally.depth))):
-        ranking = model.rank(block.rows(TRAIN), block.rows(Parts(0, held_out.start)), tally.depth)
+    for block, ranking in ranked_blocks(model, feed, users, TRAIN, Parts(0, held_out.start), tally.depth, group):
         tally.add(ranking.items, block.rows(held_out), 0 if missed is None else missed[block.users])
     return tally
 

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from dist_iova.errors import InputError
+from dist_iova.files import Location
 from dist_iova.ops.interface import Ranking
 
 SUFFIXES = (".parquet", ".csv")
@@ -20,13 +21,13 @@ _ROWS_A_WRITE = 1 << 18
 _FORMULA, _NUMBER = r"^'*[=+\-@\t\r]", r"^-\d+$"
 
 
-def check_format(path: Path) -> None:
+def check_format(path: Location) -> None:
     if path.suffix.lower() not in SUFFIXES:
         raise InputError(f"--out {path} has the ending {path.suffix!r}. Use {' or '.join(SUFFIXES)}.")
 
 
 def as_table(ranking: Ranking, users: NDArray[np.int64], user_ids: pa.Array, item_ids: pa.Array) -> pa.Table:
-    items, scores = (tensor[: len(users)].cpu().numpy() for tensor in ranking)
+    items, scores = (tensor.cpu().numpy() for tensor in ranking)
     row, place = np.nonzero(items >= 0)
     columns = {"user": user_ids.take(users[row]), "item": item_ids.take(items[row, place])}
     return pa.table({**columns, "rank": place.astype(np.int32) + 1, "score": scores[row, place]})

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 class Recommender:
     def __init__(self, run: RunFolder, device: torch.device) -> None:
         self.run, self._group = run, Group(device)
-        self.model = run.load_model(device)
+        self.model = run.load_model(self._group)
 
     def recommend(self, histories: Any, k: int = 10) -> pa.Table:
         """The k best unseen items for each history, as a table of `user, item, rank, score`.

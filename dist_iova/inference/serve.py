@@ -2,23 +2,25 @@
 
 from collections import deque
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
+from dist_iova import models
 from dist_iova.data.feed import Feed
 from dist_iova.data.ids import positions
 from dist_iova.data.matrix import EVERYTHING, Matrix
 from dist_iova.data.store import Store
 from dist_iova.errors import InputError
-from dist_iova.evaluation.ranking import block_size
-from dist_iova.files import staged
+from dist_iova.evaluation.ranking import block_size, ranked_blocks
+from dist_iova.files import Location, staged
 from dist_iova.inference.lists import as_spreadsheet_text, as_table, write_tables
 from dist_iova.models.base import Model
 from dist_iova.ops.interface import Ranking
 from dist_iova.parallel.group import Group
+from dist_iova.parallel.memory import least_capacity
 from dist_iova.runs.folder import RunFolder
+from dist_iova.training.planning import LAYOUTS, Shape
 
 
 def check_k(k: int) -> None:
@@ -26,20 +28,32 @@ def check_k(k: int) -> None:
         raise InputError(f"k is {k!r}. Give a whole number, 1 or more.")
 
 
+def check_layout(layout: str) -> None:
+    if layout not in ("auto", *LAYOUTS):
+        raise InputError(f"--layout is {layout!r}. Give auto, users or items.")
+
+
 def ranked_tables(
     model: Model, matrix: Matrix, user_ids: pa.Array, item_ids: pa.Array, k: int, group: Group
 ) -> Iterator[pa.Table]:
     """On the leader, the lists in order of user. Each reads, and leaves out, all of its user's items."""
     k = min(k, matrix.items)
-    size, users = block_size(group.device, k), np.arange(matrix.users)
-    for turn, block in enumerate(Feed(matrix, group.device).blocks(group.deal(users, size))):
-        known = block.rows(EVERYTHING)
-        ranking = Ranking(*(group.gather(tensor, size) for tensor in model.rank(known, known, k)))
+    feed, longest = Feed(matrix, group.device), -(-block_size(group.device, k) // model.catalogue.owners.size)
+    for block, ranking in ranked_blocks(model, feed, np.arange(matrix.users), EVERYTHING, EVERYTHING, k, group):
+        users, *lists = (group.gather(tensor, longest) for tensor in (block.users, *ranking))
         if group.leads:
-            yield as_table(ranking, users[turn * size * group.size :][: size * group.size], user_ids, item_ids)
+            yield as_table(Ranking(*lists), users.cpu().numpy(), user_ids, item_ids)
 
 
-def write_lists(run: RunFolder, store: Store, out: Path, k: int, group: Group) -> dict[str, int]:
+def load_for_ranking(run: RunFolder, layout: str, group: Group) -> Model:
+    """`users` exchanges nothing, so `auto` takes it unless the weights would fill half of a worker."""
+    if layout == "auto" and group.size > 1:
+        weights = 4 * run.data["summary"]["items"] * Shape.of(models.configure(run.config)).per_item
+        layout = "users" if weights <= least_capacity(group) / 2 else "items"
+    return run.load_model(group.owners(layout))
+
+
+def write_lists(run: RunFolder, model: Model, store: Store, out: Location, k: int, group: Group) -> dict[str, int]:
     matrix, user_ids, item_ids = store.matrix, store.user_ids, run.item_ids
     if store.hash != run.data["hash"]:
         matrix = matrix.renumbered(positions(store.item_ids, item_ids), len(item_ids))
@@ -57,7 +71,7 @@ def write_lists(run: RunFolder, store: Store, out: Path, k: int, group: Group) -
     if out.suffix.lower() == ".csv":
         (user_ids, item_ids), escaped = zip(*map(as_spreadsheet_text, (user_ids, item_ids)), strict=True)
         summary["escaped_ids"] = sum(escaped)
-    tables = ranked_tables(run.load_model(group.device), matrix, user_ids, item_ids, k, group)
+    tables = ranked_tables(model, matrix, user_ids, item_ids, k, group)
     if not group.leads:
         deque(tables, maxlen=0)
         return summary

@@ -62,9 +62,10 @@ class Model(nn.Module, ABC):
                 module.bias.zero_()
             elif isinstance(module, Table) and module.values.dim() == 2:
                 module.fill_glorot(seed, name)
-        self.head.bias.values.copy_(frequencies.logit() if self.head.likelihood == "bernoulli" else frequencies.log())
+        self.head.bias.fill(frequencies.logit() if self.head.likelihood == "bernoulli" else frequencies.log())
 
     @torch.no_grad()
     def rank(self, history: Rows, seen: Rows, k: int) -> Ranking:
+        """All owners of the catalogue give the same rows, and each gets its share of the lists."""
         with tensor_cores(self.catalogue.precision == "bf16"):
             return self.head.top_k(self.embed(history), seen, k)

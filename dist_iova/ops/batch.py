@@ -14,6 +14,7 @@ from dist_iova.ops.sampled import Sample
 @dataclass
 class Batch:
     rows: Rows  # this worker's share
+    for_tables: Rows  # the same or, where workers own slices of the catalogue, the global batch
     scale: float  # one over the size of the global batch
     epochs: Tensor  # trained so far, with its fraction: what schedules count
     step: Tensor

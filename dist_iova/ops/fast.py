@@ -12,8 +12,9 @@ from torch import Tensor
 
 from dist_iova.config import Likelihood
 from dist_iova.data.rows import Rows
-from dist_iova.ops.interface import ALIGNMENT, Ranking, Sink, Wide
+from dist_iova.ops.interface import Ranking, Sink, Wide
 from dist_iova.ops.noise import Dropout
+from dist_iova.parallel.group import ALIGNMENT, Group
 
 KEPT_LOGIT_BYTES = 1 << 30
 """Logits that the multinomial head keeps between its two passes (or the table's size, if more). The rest is redone."""
@@ -24,12 +25,16 @@ _NO_ITEM = -0x7F800001 << 32 | _LOW_WORD  # the best key that a score of -inf ca
 
 
 class FastOps:
-    def __init__(self, kernels: ModuleType) -> None:
-        self.kernels = kernels
+    """The tables may be one of the `owners`' slices of the catalogue, starting at item `first`.
+
+    A bag, a loss and the gradient at `hidden` are then this slice's terms of the whole, and a ranking is of its items.
+    """
+
+    def __init__(self, kernels: ModuleType, owners: Group | None = None, first: int = 0) -> None:
+        self.kernels, self._owners, self._first = kernels, owners, first
         self.uniform = kernels.uniform
         self.product = kernels.product
         self.linear = kernels.linear
-        self.bag = kernels.bag
         self.pair_scores = kernels.pair_scores
         self.pair_sums = kernels.pair_sums
         self.step = kernels.step
@@ -38,8 +43,8 @@ class FastOps:
     def _tiles(self, items: int, height: int) -> Iterator[slice]:
         """Slices of the catalogue for which a `height` × tile array is of the size that the kernels like."""
         width = max(self.kernels.TILE_ELEMENTS // height, self.kernels.MIN_TILE_ITEMS)
-        tiles = -(-items // width)
-        width = -(-items // (tiles * ALIGNMENT)) * ALIGNMENT
+        tiles = max(-(-items // width), 1)
+        width = max(-(-items // (tiles * ALIGNMENT)), 1) * ALIGNMENT
         return (slice(start, min(start + width, items)) for start in range(0, items, width))
 
     def _room_for_logits(self, rows: int, table: Tensor) -> Tensor:
@@ -51,10 +56,14 @@ class FastOps:
         self._rooms.append(table.new_empty(size))
         return self._rooms[-1]
 
+    def bag(self, weights: Tensor, rows: Rows, dropout: Dropout) -> Tensor:
+        return self.kernels.bag(weights, self._first, rows, dropout)
+
     def bag_backward(self, items: int, rows: Rows, dropout: Dropout, upstream: Tensor, sink: Sink) -> None:
         upstream = upstream.contiguous()
         for tile in self._tiles(items, upstream.shape[1]):
-            sink(tile, self.kernels.bag_gradient(tile, rows, dropout, upstream))
+            in_catalogue = slice(self._first + tile.start, self._first + tile.stop)
+            sink(tile, self.kernels.bag_gradient(in_catalogue, rows, dropout, upstream))
 
     def head(
         self, hidden: Tensor, weights: Wide, bias: Wide, rows: Rows, likelihood: Likelihood, scale: float
@@ -72,11 +81,13 @@ class FastOps:
                     kept[tile.start] = space.view(rows.size, tile.stop - tile.start)
                 logits = kernels.product(rounded, table[tile], kept.get(tile.start))
                 kernels.add_log_sum_exp(logits, bias.values[tile], normaliser)
+            if self._owners:
+                normaliser = self._owners.log_sum_exp(normaliser)
 
         losses, d_hidden, d_bias = hidden.new_zeros(rows.size), torch.zeros_like(hidden), torch.empty_like(bias.values)
         for tile in tiles:
             logits = kept.pop(tile.start) if tile.start in kept else kernels.product(rounded, table[tile])
-            kernels.logits_to_gradient(logits, bias.values[tile], tile.start, rows, normaliser, losses)
+            kernels.logits_to_gradient(logits, bias.values[tile], self._first + tile.start, rows, normaliser, losses)
             # Before the sink, which may change these weights.
             d_hidden += kernels.product(logits, table[tile].T)
             if weights.sink:
@@ -90,7 +101,8 @@ class FastOps:
     def top_k(self, hidden: Tensor, weights: Tensor, bias: Tensor, seen: Rows, k: int) -> Ranking:
         best = torch.full((seen.size, k), _NO_ITEM, device=hidden.device)
         for tile in self._tiles(len(weights), seen.size) if seen.size else ():
-            best = self.kernels.keep_best(self.product(hidden, weights[tile]), bias[tile], tile.start, seen, best)
+            scores = self.product(hidden, weights[tile])
+            best = self.kernels.keep_best(scores, bias[tile], self._first + tile.start, seen, best)
         best = self.kernels.best_first(best)
         bits = (best >> 32).int()
         scores = (bits ^ (bits >> 31 & _MAGNITUDE)).view(torch.float32)

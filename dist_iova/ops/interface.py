@@ -9,7 +9,6 @@ from dist_iova.config import Likelihood
 from dist_iova.data.rows import Rows
 from dist_iova.ops.noise import Dropout, Stream
 
-ALIGNMENT = 64  # tables are padded to a multiple of this many items, which keeps matrix units on their fast path
 ADAM_EPSILON = 1e-8
 
 Sink = Callable[[slice | Tensor, Tensor], None]

@@ -1,6 +1,8 @@
 """The two catalogue-wide layers that models are built on.
 
 Their tables are not autograd parameters: each sends its gradient to a sink that the training loop sets.
+Where workers own slices of the catalogue, each runs its slice for the whole batch, and they exchange activations so
+that the model between the two layers sees only its share of the users.
 """
 
 import math
@@ -15,8 +17,9 @@ from dist_iova.config import Likelihood
 from dist_iova.data.rows import Rows
 from dist_iova.ops import sampled
 from dist_iova.ops.batch import Batch
-from dist_iova.ops.interface import ALIGNMENT, Ops, Ranking, Sink, Wide
+from dist_iova.ops.interface import Ops, Ranking, Sink, Wide
 from dist_iova.ops.noise import Dropout, Stream
+from dist_iova.parallel.group import ALIGNMENT, Group
 
 _INITIALISED_AT_ONCE = 1 << 12
 
@@ -27,31 +30,44 @@ class Catalogue:
 
     items: int
     ops: Ops
-    device: torch.device
+    owners: Group  # the workers among which it is divided
     precision: str = "fp32"
+
+    @property
+    def device(self) -> torch.device:
+        return self.owners.device
+
+    @property
+    def held(self) -> range:
+        return self.owners.slice_of(self.items)
 
 
 class Table(nn.Module):
-    """A row for each item. `padded` runs on to the alignment; `values` is the part that is saved."""
+    """A row for each item held. `padded` runs on to the alignment; `values` is the part that is saved."""
 
     values: Tensor
 
     def __init__(self, catalogue: Catalogue, *shape: int, padding: float = 0.0, rounds: bool = False) -> None:
         super().__init__()
-        self.catalogue = catalogue
-        self.padded = torch.empty(-(-catalogue.items // ALIGNMENT) * ALIGNMENT, *shape, device=catalogue.device)
-        self.padded[catalogue.items :] = padding
+        self.catalogue, held = catalogue, len(catalogue.held)
+        self.padded = torch.empty(-(-held // ALIGNMENT) * ALIGNMENT, *shape, device=catalogue.device)
+        self.padded[held:] = padding
         self.rounds = rounds  # whether training may read it through a bf16 copy
         self.rounded: Tensor | None = None
         self.sink: Sink | None = None
-        self.register_buffer("values", self.padded[: catalogue.items])
+        self.register_buffer("values", self.padded[:held])
 
     def fill_glorot(self, seed: int, name: str) -> None:
         """Keyed by item, so a row's values depend on neither the device nor who holds the row."""
-        items, width = self.values.shape
-        stream = Stream.named(seed, name, torch.zeros((), dtype=torch.int64, device=self.catalogue.device))
-        for keys in torch.arange(items, device=self.catalogue.device).split(_INITIALISED_AT_ONCE):
-            self.values[keys] = self.catalogue.ops.uniform(stream, keys, width) * math.sqrt(6 / (items + width))
+        catalogue, (held, width) = self.catalogue, self.values.shape
+        stream = Stream.named(seed, name, torch.zeros((), dtype=torch.int64, device=catalogue.device))
+        bound = math.sqrt(6 / (catalogue.items + width))
+        for rows in torch.arange(held, device=catalogue.device).split(_INITIALISED_AT_ONCE):
+            self.values[rows] = catalogue.ops.uniform(stream, rows + catalogue.held.start, width) * bound
+
+    def fill(self, whole: Tensor) -> None:
+        """From a tensor with a row for every item of the catalogue."""
+        self.values.copy_(whole[self.catalogue.held.start : self.catalogue.held.stop])
 
     def for_training(self) -> Wide:
         return Wide(self.padded if self.rounded is None else self.rounded, self.sink)
@@ -89,7 +105,7 @@ class Bag(nn.Module):
 
     def __init__(self, catalogue: Catalogue, width: int) -> None:
         super().__init__()
-        self.ops = catalogue.ops
+        self.ops, self.owners = catalogue.ops, catalogue.owners
         self.weight = Table(catalogue, width)
         self.bias = nn.Parameter(torch.zeros(width))
         self._no_dropout = Dropout(
@@ -97,22 +113,24 @@ class Bag(nn.Module):
         )
 
     def forward(self, batch: Batch, dropout_rate: float) -> Tensor:
-        rows, sample, (weights, sink) = batch.rows, batch.sample, self.weight.for_training()
+        rows, sample, (weights, sink) = batch.for_tables, batch.sample, self.weight.for_training()
         dropout = Dropout(dropout_rate, batch.stream("dropout"))
-        hidden = self.ops.bag(weights, rows, dropout) + self.bias
+        hidden = self.owners.sum_to_shares(self.ops.bag(weights, rows, dropout)) + self.bias
         if sink is None:
             return hidden
-        if sample is None:
-            return _Tap.apply(
-                hidden, lambda upstream: self.ops.bag_backward(len(weights), rows, dropout, upstream, sink)
-            )
-        return _Tap.apply(
-            hidden, lambda upstream: sampled.bag_backward(self.ops, rows, sample, dropout, upstream, sink)
-        )
+
+        def send_gradient(mine: Tensor) -> None:
+            upstream = self.owners.join_shares(mine, rows.size)
+            if sample is None:
+                self.ops.bag_backward(len(weights), rows, dropout, upstream, sink)
+            else:
+                sampled.bag_backward(self.ops, rows, sample, dropout, upstream, sink)
+
+        return _Tap.apply(hidden, send_gradient)
 
     def clean(self, rows: Rows) -> Tensor:
-        """For scoring: no dropout, and no gradient for the table."""
-        return self.ops.bag(self.weight.padded, rows, self._no_dropout) + self.bias
+        """For scoring this worker's share of `rows`: no dropout, and no gradient for the table."""
+        return self.owners.sum_to_shares(self.ops.bag(self.weight.padded, rows, self._no_dropout)) + self.bias
 
 
 class Head(nn.Module):
@@ -120,7 +138,7 @@ class Head(nn.Module):
 
     def __init__(self, catalogue: Catalogue, width: int, likelihood: Likelihood) -> None:
         super().__init__()
-        self.ops, self.likelihood = catalogue.ops, likelihood
+        self.ops, self.owners, self.likelihood = catalogue.ops, catalogue.owners, likelihood
         self.weight = Table(catalogue, width, rounds=catalogue.precision == "bf16")
         # With a bias of -inf, padding has no loss, no gradient and no rank.
         self.bias = Table(catalogue, padding=-torch.inf)
@@ -130,13 +148,22 @@ class Head(nn.Module):
 
         Add it to a loss as it is: the tables' gradients are sent during this call, so a later factor would miss them.
         """
-        arguments = hidden, self.weight.for_training(), self.bias.for_training(), batch.rows
         with torch.no_grad():
+            rows, tables = batch.for_tables, (self.weight.for_training(), self.bias.for_training())
+            arguments = self.owners.join_shares(hidden.detach(), rows.size), *tables, rows
             if batch.sample is None:
-                result = self.ops.head(*arguments, self.likelihood, batch.scale)
+                loss, gradient = self.ops.head(*arguments, self.likelihood, batch.scale)
             else:
-                result = sampled.head(self.ops, *arguments, batch.sample, self.likelihood, batch.scale)
-        return _KnownGradient.apply(hidden, *result)
+                loss, gradient = sampled.head(self.ops, *arguments, batch.sample, self.likelihood, batch.scale)
+        return _KnownGradient.apply(hidden, loss, self.owners.sum_to_shares(gradient))
 
     def top_k(self, hidden: Tensor, seen: Rows, k: int) -> Ranking:
-        return self.ops.top_k(hidden, self.weight.padded, self.bias.padded, seen, k)
+        """For this worker's share of `seen`, which is what `hidden` holds."""
+        hidden = self.owners.join_shares(hidden, seen.size)
+        ranking = self.ops.top_k(hidden, self.weight.padded, self.bias.padded, seen, k)
+        if self.owners.size == 1:
+            return ranking
+        # The slices' lists stand in order of item, so a stable sort breaks ties as one list would.
+        items, scores = (self.owners.trade(tensor).transpose(0, 1).flatten(1) for tensor in ranking)
+        scores, order = scores.sort(dim=1, descending=True, stable=True)
+        return Ranking(items.gather(1, order[:, :k]), scores[:, :k])

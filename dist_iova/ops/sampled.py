@@ -16,13 +16,14 @@ from dist_iova.data.rows import Rows
 from dist_iova.ops.interface import Ops, Sink, Wide
 from dist_iova.ops.noise import Dropout, Stream
 from dist_iova.ops.plain import input_values
+from dist_iova.parallel.group import Group
 
 POPULARITY_POWER = 0.5
 _TILE_ELEMENTS = 1 << 20  # the same on every machine, because workers reduce these gradients tile by tile
 
 
 class Sample(NamedTuple):
-    """What one step looks at. The first three are the same on every worker."""
+    """What one step looks at. Items count from `first`, and the first three are the same for all who hold them."""
 
     negatives: Tensor
     touched: Tensor  # the negatives, then the other distinct items of the global batch
@@ -30,6 +31,8 @@ class Sample(NamedTuple):
     row: Tensor  # this worker's entries, row by row
     item: Tensor
     place: Tensor  # of each entry's item in `touched`
+    first: int  # of the items held
+    owners: Group
 
 
 class Sampler:
@@ -38,25 +41,36 @@ class Sampler:
     A stratum's items take turns, from a seeded start. Independent draws would leave some waiting long, and learn worse.
     """
 
-    def __init__(self, counts: Tensor, negatives: int, ops: Ops, seed: int) -> None:
+    def __init__(self, counts: Tensor, negatives: int, ops: Ops, seed: int, owners: Group) -> None:
+        self._owners, self._held = owners, owners.slice_of(len(counts))
         counts, self._by_popularity = counts.sort(descending=True, stable=True)
         mass = (counts + 1).double().pow(POPULARITY_POWER).cumsum(0).tolist()
         self._starts = counts.new_tensor(_strata(mass, min(negatives, len(mass))))
         self._sizes = self._starts.diff(append=counts.new_tensor([len(mass)]))
         uniform = ops.uniform(Stream.named(seed, "negatives", counts.new_zeros(())), self._starts, 1)[:, 0]
         self._first_turn = ((uniform + 1) / 2 * self._sizes).long()
-        self._correction = self._sizes.log().repeat_interleave(self._sizes)[self._by_popularity.argsort()]
+        correction = self._sizes.log().repeat_interleave(self._sizes)[self._by_popularity.argsort()]
+        self._correction = correction[self._held.start : self._held.stop]
         self._places = torch.empty_like(counts)
 
     def draw(self, step: int, everyone: Rows, mine: Rows) -> Sample:
         negatives = self._by_popularity[self._starts + (self._first_turn + step) % self._sizes]
         row, item = mine.entries()
+        if self._owners.size > 1:
+            first, stop = self._held.start, self._held.stop
+            negatives, held = (
+                negatives[(negatives >= first) & (negatives < stop)] - first,
+                (item >= first) & (item < stop),
+            )
+            row, item = row[held], item[held] - first
         items = torch.cat([negatives, item if mine.size == everyone.size else everyone.entries()[1]])
         # Each item's first appearance, without a sort and without a pass over the catalogue.
         order = torch.arange(len(items), device=items.device)
         touched = items[self._places.scatter_reduce_(0, items, order, "amin", include_self=False)[items] == order]
         self._places[touched] = order[: len(touched)]
-        return Sample(negatives, touched, self._correction, row, item, self._places[item])
+        return Sample(
+            negatives, touched, self._correction, row, item, self._places[item], self._held.start, self._owners
+        )
 
 
 def _strata(mass: list[float], count: int) -> list[int]:
@@ -77,7 +91,7 @@ def _tiles(sample: Sample, width: int) -> Iterator[slice]:
 
 
 def bag_backward(ops: Ops, rows: Rows, sample: Sample, dropout: Dropout, upstream: Tensor, sink: Sink) -> None:
-    values = input_values(rows, sample.row, sample.item, dropout)
+    values = input_values(rows, sample.row, sample.item + sample.first, dropout)
     for tile in _tiles(sample, upstream.shape[1]):
         sink(sample.touched[tile], ops.pair_sums(tile, sample.place, upstream, sample.row, values))
 
@@ -94,12 +108,15 @@ def _bernoulli(own: Tensor, others: Tensor, sample: Sample) -> Tensor:
 def _multinomial(own: Tensor, others: Tensor, sample: Sample, lengths: Tensor) -> Tensor:
     """Corrected, the negatives give an unbiased estimate of the normaliser's other terms."""
     row = sample.row
-    peak = others.amax(1).scatter_reduce_(0, row, own, "amax")
-    loss = -own.sub_(peak[row]).sum()
-    total = others.sub_(peak[:, None]).exp_().sum(1).index_add_(0, row, own.exp_())
-    own.mul_((lengths / total)[row]).sub_(1)
-    others.mul_((lengths / total)[:, None])
-    return loss + (lengths * total.log()).sum()
+    # A slice of the catalogue may have no negative, and none of a row's items.
+    peak = others.amax(1) if others.shape[1] else others.new_full((len(others),), torch.finfo(others.dtype).min)
+    peak.scatter_reduce_(0, row, own, "amax")
+    total = others.sub_(peak[:, None]).exp_().sum(1).index_add_(0, row, (own - peak[row]).exp_())
+    normaliser = sample.owners.log_sum_exp(peak + total.log())
+    loss = -own.sub_(normaliser[row]).sum()
+    own.exp_().mul_(lengths[row]).sub_(1)
+    others.mul_((lengths * (peak - normaliser).exp())[:, None])
+    return loss
 
 
 def head(
@@ -113,7 +130,7 @@ def head(
     scale: float,
 ) -> tuple[Tensor, Tensor]:
     """A stand-in for `Ops.head`, equal to it when every item is a negative."""
-    negatives, touched, correction, row, item, place = sample
+    negatives, touched, correction, row, item, place, *_ = sample
     drawn, is_negative = weights.values[negatives], place < len(negatives)
     own = ops.pair_scores(hidden, weights.values, row, item) + bias.values[item]
     others = ops.product(hidden, drawn).add_(bias.values[negatives] + correction[negatives])

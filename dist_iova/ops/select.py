@@ -4,14 +4,14 @@ import importlib
 import importlib.util
 import os
 
-import torch
-
 from dist_iova.errors import InputError
 from dist_iova.ops.fast import FastOps
 from dist_iova.ops.interface import Ops
+from dist_iova.ops.layers import Catalogue
 from dist_iova.ops.plain import PlainOps
 from dist_iova.ops.precision import tensor_cores
 from dist_iova.ops.selfcheck import check_against_plain
+from dist_iova.parallel.group import Group
 
 _PACKAGES = {"numba": "dist_iova.ops.cpu", "triton": "dist_iova.ops.gpu"}
 
@@ -27,11 +27,13 @@ def choose_kernels(wanted: str, device_type: str) -> str:
     return kernels
 
 
-def load_ops(kernels: str, device: torch.device) -> Ops:
-    if kernels == "plain":
-        return PlainOps()
-    ops = FastOps(importlib.import_module(_PACKAGES[kernels]))
-    if device.type == "cuda":
-        with tensor_cores(False):
-            check_against_plain(ops, device)
-    return ops
+def open_catalogue(items: int, kernels: str, precision: str, owners: Group, *, check: bool = False) -> Catalogue:
+    """On a GPU, or with `check`, the kernels are first compared with their plain definition."""
+    ops: Ops = PlainOps()
+    if kernels != "plain":
+        package = importlib.import_module(_PACKAGES[kernels])
+        if check or owners.device.type == "cuda":
+            with tensor_cores(False):
+                check_against_plain(FastOps(package), owners.device)
+        ops = FastOps(package, owners, owners.slice_of(items).start)
+    return Catalogue(items, ops, owners, precision)

@@ -1,6 +1,11 @@
 """The workers of one job. A group of one needs no process group, and its collectives do nothing."""
 
-from dataclasses import dataclass
+import socket
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -8,14 +13,31 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dist_iova.errors import InputError
+from dist_iova.errors import DistIovaError, InputError
+from dist_iova.files import Location
+
+T = TypeVar("T")
+
+Conduit = Callable[[Callable[[], object], float], None]
+"""Carries out a collective in which this worker sends so many bytes. It may also time it, or keep it to repeat."""
+
+ALIGNMENT = 64  # tables are padded to a multiple of this many items, which keeps matrix units on their fast path
+
+# Renamed after torch 2.11.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
-@dataclass(frozen=True)
+def _at_once(collective: Callable[[], object], sent: float) -> None:
+    collective()
+
+
+@dataclass
 class Group:
     device: torch.device
     rank: int = 0
     size: int = 1
+    _conduit: Conduit = field(default=_at_once, repr=False)
+    _under_way: deque[Any] = field(default_factory=deque, repr=False)
 
     @classmethod
     def current(cls, device_type: str) -> "Group":
@@ -26,9 +48,24 @@ class Group:
     def leads(self) -> bool:
         return self.rank == 0
 
+    def owners(self, layout: str) -> "Group":
+        """The workers among which this worker's catalogue is divided: all of them, or itself alone."""
+        return self if layout == "items" else Group(self.device)
+
+    def replicas(self, owners: "Group") -> "Group":
+        """The workers that hold the same items as this one."""
+        return self if owners.size == 1 else Group(self.device)
+
     def share(self, count: int) -> slice:
-        """This worker's rows of a global batch. Nothing is padded, so a share may be empty."""
-        return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+        """This worker's rows of a batch. Nothing is repeated, so the last shares may be short or empty."""
+        each = self._longest_share(count)
+        return slice(min(each * self.rank, count), min(each * (self.rank + 1), count))
+
+    def slice_of(self, items: int) -> range:
+        """This worker's items. Only the last slice has padding, which therefore stands for nobody's item."""
+        blocks = -(-items // ALIGNMENT)
+        start, stop = (blocks * rank // self.size * ALIGNMENT for rank in (self.rank, self.rank + 1))
+        return range(start, min(stop, items))
 
     def deal(self, users: NDArray[np.int64], block: int) -> list[NDArray[np.int64]]:
         """This worker's block in each round, empty where the users run out.
@@ -37,21 +74,115 @@ class Group:
         """
         return [users[start + self.rank * block :][:block] for start in range(0, len(users), block * self.size)]
 
+    @contextmanager
+    def through(self, conduit: Conduit) -> Iterator[None]:
+        self._conduit = conduit
+        try:
+            yield
+        finally:
+            self._conduit = _at_once
+
     def sum(self, tensor: Tensor) -> Tensor:
         """Add up over workers, in place."""
         if self.size > 1:
-            dist.all_reduce(tensor)
+            self._conduit(lambda: dist.all_reduce(tensor), 2 * self._others(tensor))
         return tensor
 
+    def start_sums(self, tensors: Sequence[Tensor]) -> None:
+        """As `sum`, in the background. `finish_sum` waits for one at a time, in the order that they were started."""
+
+        def start() -> None:
+            self._under_way.extend(dist.all_reduce(tensor, async_op=True) for tensor in tensors)
+
+        self._conduit(start, 2 * sum(map(self._others, tensors)))
+
+    def finish_sum(self) -> None:
+        self._conduit(lambda: self._under_way.popleft().wait(), 0)
+
+    def stack(self, tensor: Tensor) -> Tensor:
+        """Every worker's `tensor`, along a new first dimension."""
+        if self.size == 1:
+            return tensor[None]
+        mine, stacked = tensor.contiguous().view(-1), tensor.new_empty(self.size, *tensor.shape)
+        self._conduit(lambda: _all_gather(stacked.view(-1), mine), self._others(stacked))
+        return stacked
+
+    def trade(self, whole: Tensor) -> Tensor:
+        """This worker's share of the rows of every worker's `whole`, along a new first dimension."""
+        share, each = self.share(len(whole)), self._longest_share(len(whole))
+        sent = _filled(whole, each * self.size).view(self.size, each, *whole.shape[1:])
+        received = torch.empty_like(sent)
+        self._conduit(lambda: dist.all_to_all_single(received, sent), self._others(sent))
+        return received[:, : share.stop - share.start]
+
+    def sum_to_shares(self, whole: Tensor) -> Tensor:
+        """A reduce-scatter. gloo's own is an all-reduce, which sends twice as much."""
+        return whole if self.size == 1 else self.trade(whole).sum(0)
+
+    def join_shares(self, mine: Tensor, count: int) -> Tensor:
+        """All `count` rows, from each worker's share of them."""
+        return mine if self.size == 1 else self.stack(_filled(mine, self._longest_share(count))).flatten(0, 1)[:count]
+
+    def log_sum_exp(self, tensor: Tensor) -> Tensor:
+        return tensor if self.size == 1 else self.stack(tensor).logsumexp(0)
+
     def gather(self, tensor: Tensor, rows: int) -> Tensor:
-        """On the leader, every worker's `tensor` in rank order, each filled with zeros up to `rows` rows."""
+        """On the leader, every worker's `tensor` in rank order, each filled with -1 up to `rows` rows."""
         if self.size == 1:
             return tensor
-        filled = tensor.new_zeros(rows, *tensor.shape[1:])
-        filled[: len(tensor)] = tensor
+        filled = _filled(tensor, rows, -1)
         pieces = [torch.empty_like(filled) for _ in range(self.size)] if self.leads else None
         dist.gather(filled, pieces)
         return torch.cat(pieces) if pieces else tensor
+
+    def everyones(self, value: T) -> list[T]:
+        """A small Python value from each worker."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def together(self, work: Callable[[], T]) -> list[T]:
+        """Each worker's result. A refusal on one is raised on all, so that none is left waiting for it."""
+        outcome: T | DistIovaError
+        try:
+            outcome = work()
+        except DistIovaError as error:
+            outcome = error
+        results = []
+        for each in self.everyones(outcome):
+            if isinstance(each, DistIovaError):
+                raise each
+            results.append(each)
+        return results
+
+    def led(self, work: Callable[[], T]) -> T:
+        """As `together`, for work that the leader does alone."""
+        results: list[Any] = self.together(work if self.leads else lambda: None)
+        return results[0]
+
+    def look_for(self, entry: Location) -> None:
+        if not entry.exists():
+            raise InputError(
+                f"Worker {self.rank}, on {socket.gethostname()}, cannot see what this process sees in {entry.parent}. "
+                "Use a disk that every node mounts at the same path, or s3:// with credentials on every node."
+            )
+
+    def require_visible(self, *entries: Location) -> None:
+        self.together(lambda: list(map(self.look_for, entries)))
+
+    def _longest_share(self, count: int) -> int:
+        return -(-count // self.size)
+
+    def _others(self, tensor: Tensor) -> float:
+        """The bytes of `tensor` that fall to other workers."""
+        return tensor.nbytes * (self.size - 1) / self.size
+
+
+def _filled(tensor: Tensor, rows: int, value: int = 0) -> Tensor:
+    if len(tensor) == rows:
+        return tensor.contiguous()
+    return torch.cat([tensor, tensor.new_full((rows - len(tensor), *tensor.shape[1:]), value)])
 
 
 def current_device(device_type: str) -> torch.device:

@@ -20,6 +20,7 @@ import torch
 
 from dist_iova import api
 from dist_iova.cluster.launch import local_device
+from dist_iova.cluster.workers import Count
 from dist_iova.data.feed import Feed
 from dist_iova.data.matrix import TRAIN, Matrix
 from dist_iova.data.split import split
@@ -27,6 +28,8 @@ from dist_iova.data.store import Store
 from dist_iova.data.synthetic import planted_tastes
 from dist_iova.errors import InputError
 from dist_iova.evaluation.ranking import block_size
+from dist_iova.files import locate
+from dist_iova.parallel.group import Group
 from dist_iova.runs.folder import RunFolder
 from dist_iova.study import machine
 
@@ -49,7 +52,7 @@ def bench(
     settings: Mapping[str, Any] | None = None,
     epochs: int = 3,
     users: int | None = None,
-    workers: int = 1,
+    workers: Count = 1,
     yardstick: Path | None = None,
     ways: Sequence[str] = YARDSTICK_WAYS,
 ) -> dict[str, Any]:
@@ -58,18 +61,15 @@ def bench(
         raise InputError(f"--yardstick {yardstick} is not a file. Give the path of dense_vae.py.")
     with tempfile.TemporaryDirectory(prefix="dist-iova-") as folder:
         scratch = Path(folder)
-        synthetic = not Path(data).is_dir()
-        store = _write_store(_synthetic(data, yardstick), users, scratch / "data") if synthetic else Store.open(data)
-        if users and not synthetic:
-            store = _write_store(store.matrix, users, scratch / "data")
+        store = store_to_time(data, users, scratch / "data", yardstick)
         training = {"model": model, "config": config, "workers": workers}
         settings = {**(settings or {}), "train.epochs": epochs, "train.patience": epochs}
         device = local_device(settings.get("train.device", "auto"))
-        report: dict[str, Any] = {"data": data, "synthetic": synthetic}
+        report: dict[str, Any] = {"data": data, "synthetic": not locate(data).is_dir()}
         report |= machine.with_peak_memory(device, _measure, store, scratch, training, settings)
-        if workers > 1:
-            report["peak_memory_gib"] = None  # it would be the driver's
         run = RunFolder.open(scratch / "run")
+        if report["workers"] > 1:  # rather than the driver's
+            report["peak_memory_gib"] = run.metrics()[-1]["workers/peak_memory_gib"]
         report |= _floors(run, device)
         if yardstick:
             report["yardstick"] = {
@@ -79,6 +79,13 @@ def bench(
                 fastest = max(figures[f"{task}_users_per_s"] for figures in report["yardstick"].values())
                 report[f"{task}_over_yardstick"] = report[f"{task}_users_per_s"] / fastest
     return report
+
+
+def store_to_time(data: str, users: int | None, scratch: Path, yardstick: Path | None = None) -> Store:
+    if not locate(data).is_dir():
+        return _write_store(_synthetic(data, yardstick), users, scratch)
+    store = Store.open(data).verified()
+    return _write_store(store.matrix, users, scratch) if users else store
 
 
 def _import(path: Path) -> ModuleType:
@@ -121,6 +128,8 @@ def _measure(store: Store, scratch: Path, training: dict[str, Any], settings: di
     return {
         "machine": machine.describe(run.execution["device"]),
         "workers": run.execution["workers"],
+        "layout": run.config["parallel"]["layout"],
+        "bytes_reduced_per_step": records[-1]["workers/bytes_reduced_per_step"],
         "model": run.config["model"]["name"],
         **{name: store.summary[name] for name in ("users", "items", "train")},
         **{name: train[name] for name in ("batch_size", "kernels", "precision", "head")},
@@ -139,7 +148,7 @@ def _measure(store: Store, scratch: Path, training: dict[str, Any], settings: di
 def _ranking_rate(run: RunFolder, store: Store) -> float:
     gc.collect()  # the trainer's tables, which would otherwise count towards the peak
     device = local_device(run.config["train"]["device"])
-    model, feed, size = run.load_model(device), Feed(store.matrix, device), block_size(device, TOP_K)
+    model, feed, size = run.load_model(Group(device)), Feed(store.matrix, device), block_size(device, TOP_K)
 
     def rank(users: int) -> None:
         for block in feed.blocks(np.split(np.arange(users), range(size, users, size))):
@@ -151,7 +160,7 @@ def _ranking_rate(run: RunFolder, store: Store) -> float:
 
 def _floors(run: RunFolder, device: torch.device) -> dict[str, float | None]:
     """Counting only the head's products, and Adam's three arrays read and written once a step."""
-    model, train, users = run.load_model(device), run.config["train"], run.data["summary"]["users"]
+    model, train, users = run.load_model(Group(device)), run.config["train"], run.data["summary"]["users"]
     ops, product = model.catalogue.ops, 2 * model.head.weight.values.numel()
     state_bytes = 3 * sum(tensor.nbytes for tensor in model.state_dict().values())
     arithmetic = 3 * product * users / machine.flops_per_second(ops, device, train["precision"])

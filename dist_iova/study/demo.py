@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 from dist_iova import api
+from dist_iova.cluster.workers import Count
 from dist_iova.data.synthetic import planted_tastes
 from dist_iova.files import require_vacant
 from dist_iova.runs.folder import RunFolder
@@ -16,7 +17,7 @@ USERS, ITEMS, DRAWS, TASTES, EPOCHS = 4_000, 2_000, 160_000, 20, 15
 LOG, DATA, LISTS = "events.csv", "data", "lists.csv"
 
 
-def run_demo(out: Path, workers: int = 1) -> dict[str, float]:
+def run_demo(out: Path, workers: Count = 1) -> dict[str, float]:
     """`out` becomes a run folder that also holds its log, its store and its lists. Returns the test metrics."""
     require_vacant(out, folder=True)
     events = planted_tastes(USERS, ITEMS, DRAWS, TASTES).tocoo()

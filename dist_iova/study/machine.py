@@ -4,7 +4,6 @@ import gc
 import multiprocessing
 import platform
 import re
-import resource
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -14,16 +13,13 @@ from typing import Any
 import torch
 
 from dist_iova.ops.interface import Ops
-
-
-def _proc_field(file: str, name: str) -> str | None:
-    path = Path("/proc", file)
-    found = re.search(rf"^{name}\s*:\s*(.+)$", path.read_text(), re.MULTILINE) if path.exists() else None
-    return found[1] if found else None
+from dist_iova.parallel import memory
 
 
 def describe(device_name: str) -> str:
-    processor = f"{_proc_field('cpuinfo', 'model name') or platform.machine()}, {torch.get_num_threads()} threads"
+    processors = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*:\s*(.+)", processors.read_text()) if processors.exists() else None
+    processor = f"{named[1] if named else platform.machine()}, {torch.get_num_threads()} threads"
     return f"{processor if device_name == 'cpu' else f'{device_name} with {processor}'}, torch {torch.__version__}"
 
 
@@ -60,12 +56,7 @@ def with_peak_memory(device: torch.device, work: Callable[..., dict[str, Any]], 
         torch.compiler.reset()
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-        return {**work(*arguments), "peak_memory_gib": torch.cuda.max_memory_allocated() / 2**30}
+        return {**work(*arguments), "peak_memory_gib": memory.peak(device) / memory.GIB}
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return {**pool.submit(work, *arguments).result(), "peak_memory_gib": pool.submit(_peak_gib).result()}
-
-
-def _peak_gib() -> float:
-    # On Linux getrusage would include the parent's peak; elsewhere (macOS) it counts bytes.
-    peak = _proc_field("self/status", "VmHWM")
-    return int(peak.split()[0]) / 2**20 if peak else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**30
+        figures = pool.submit(work, *arguments).result()
+        return {**figures, "peak_memory_gib": pool.submit(memory.peak, device).result() / memory.GIB}

@@ -1,13 +1,19 @@
-"""What the leading worker tells the process that started the run."""
+"""What passes between the workers and the process that started them."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 
 class Started(NamedTuple):
+    """Sent again each time that the workers are."""
+
+    run_id: str
     config: dict[str, Any]
     execution: dict[str, Any]
     users: int
+    epochs_done: int
+    batches_done: int  # of the next epoch
+    best_epoch: int
 
 
 class Advanced(NamedTuple):
@@ -20,5 +26,13 @@ class EpochEnded(NamedTuple):
     best_epoch: int
 
 
-Event = Started | Advanced | EpochEnded
-Report = Callable[[Event], None]
+class Notice(NamedTuple):
+    text: str
+
+
+Event = Started | Advanced | EpochEnded | Notice
+
+
+class Link(NamedTuple):
+    report: Callable[[Any], None] = lambda event: None  # reaches the starter from the leader only
+    stop_signal: Callable[[], int] = lambda: 0  # the signal that has asked the job to save and stop, or 0

@@ -3,8 +3,8 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,35 +15,37 @@ from dist_iova.config import Config
 from dist_iova.data.feed import Feed
 from dist_iova.data.matrix import TRAIN, VALIDATION
 from dist_iova.data.store import Store
-from dist_iova.errors import DistIovaError
+from dist_iova.errors import DistIovaError, DivergedError
 from dist_iova.evaluation.ranking import tally_lists
-from dist_iova.ops.layers import Catalogue
+from dist_iova.files import Location
 from dist_iova.ops.precision import tensor_cores
 from dist_iova.ops.sampled import Sampler
-from dist_iova.ops.select import load_ops
+from dist_iova.ops.select import open_catalogue
+from dist_iova.parallel import memory
 from dist_iova.parallel.group import Group
 from dist_iova.runs.folder import RunFolder
-from dist_iova.training.best import BestWeights
-from dist_iova.training.events import Advanced, EpochEnded, Report, Started
+from dist_iova.training.events import Advanced, EpochEnded, Link, Started
 from dist_iova.training.graphs import graphs_for
+from dist_iova.training.pulse import Pulse
 from dist_iova.training.resolve import resolve
-from dist_iova.training.stepper import COMMUNICATION, Stepper, diverged
+from dist_iova.training.saves import Saves, Standing
+from dist_iova.training.stepper import COMMUNICATION, Stepper
 
-STEPS_BETWEEN_CHECKS = 500  # of the loss; a check makes the host wait for the device
-SECONDS_BETWEEN_REPORTS = 0.25
+EVALUATION, SAVING = "evaluation", "saving"
 
 
 class Trainer:
-    def __init__(self, config: Config, store: Store, group: Group, report: Report) -> None:
-        self.config, self.store, self.group, self.report = resolve(config, store, group.device), store, group, report
+    def __init__(self, config: Config, store: Store, group: Group, link: Link) -> None:
+        self.config = resolve(config, store.summary, group.device, group.size, memory.least_capacity(group))
+        self.store, self.group, self.link = store, group, link
         train, matrix, device = self.config.train, store.matrix, group.device
-        ops = load_ops(train.kernels, device)
-        exact = train.head == "exact"
-        self.model = models.build(self.config, Catalogue(matrix.items, ops, device, train.precision))
+        owners = group.owners(self.config.parallel.layout)
+        catalogue = open_catalogue(matrix.items, train.kernels, train.precision, owners)
+        self.model = models.build(self.config, catalogue)
         counts = torch.from_numpy(matrix.training_counts()).to(device)
         self.model.initialise(train.seed, (counts + 0.5) / (matrix.users + 1))
         graphs = graphs_for(train)
-        sampler = None if exact else Sampler(counts, train.negatives, ops, train.seed)
+        sampler = None if train.head == "exact" else Sampler(counts, train.negatives, catalogue.ops, train.seed, owners)
         self.stepper = Stepper(self.model, group, train.seed, matrix.users, sampler, graphs)
         self.feed = Feed(matrix, device, train.stream)
         self.execution: dict[str, Any] = {
@@ -56,49 +58,86 @@ class Trainer:
         self.validation_users = np.sort(
             np.random.default_rng(train.seed).permutation(candidates)[: train.validation_users]
         )
+        self.standing, self._pulse = Standing(), Pulse(group)
 
-    def fit(self, out: Path) -> None:
-        train = self.config.train
-        best_score, best_epoch = -math.inf, 0
-        with self._run_folder(out) as (run, best), tensor_cores(train.precision == "bf16"), torch.enable_grad():
-            self.report(Started(self.config.model_dump(mode="json"), self.execution, self.store.matrix.users))
-            start = time.perf_counter()
-            for epoch in range(1, int(train.epochs) + 1):
-                record = self.run_epoch(epoch) | {"elapsed_seconds": time.perf_counter() - start}
-                # With nothing to validate on, the latest weights are the best.
-                score = record.get(f"validation/{train.metric}", epoch)
-                if score > best_score:
-                    best_score, best_epoch = score, epoch
-                if run and best:
-                    best.keep(epoch) if best_epoch == epoch else best.save_if_due()
-                    run.append_metrics(record)
-                self.report(EpochEnded(record, best_epoch))
-                if epoch - best_epoch >= int(train.patience):
-                    break
+    def fit(self, out: Location) -> int:
+        """Train into `out`, from its newest checkpoint if it has one. Returns the signal that stopped it, or 0."""
+        saves = Saves(out, self.config.checkpoint, self.model, self.stepper)
+        self.standing = now = saves.restore(self.link)
+        run = self.group.led(partial(RunFolder.begin, out, self.config, self.store, self.execution, now.epochs))
+        users = self.store.matrix.users
+        self.link.report(Started(run.id, run.config, self.execution, users, now.epochs, now.batches, now.best_epoch))
+        try:
+            with tensor_cores(self.config.train.precision == "bf16"), torch.enable_grad():
+                stop_signal = self._train(run, saves)
+        except BaseException as error:
+            # Saving takes every worker, and only a divergence is sure to have stopped them all here.
+            if self.group.size == 1 or isinstance(error, DivergedError):
+                with suppress(DistIovaError):
+                    saves.save_best()
+            raise
+        if self._is_done():
+            self.group.led(run.finish)
+        return stop_signal
 
-    def run_epoch(self, epoch: int) -> dict[str, float]:
-        train, users, stepper = self.config.train, self.store.matrix.users, self.stepper
-        stepper.watch.restart()
-        order, size = np.random.default_rng([train.seed, epoch]).permutation(users), int(train.batch_size)
-        next_report = 0.0
-        for number, block in enumerate(self.feed.blocks(np.split(order, range(size, users, size))), 1):
+    def _train(self, run: RunFolder, saves: Saves) -> int:
+        now, start = self.standing, time.perf_counter() - self.standing.elapsed_seconds
+        self.stepper.watch.restart()
+        while not self._is_done():
+            for record in self.epoch():
+                now.elapsed_seconds = time.perf_counter() - start
+                if record:
+                    self._note_epoch(record | {"elapsed_seconds": now.elapsed_seconds}, run, saves)
+                first_or_last = record is not None and (now.epochs == 1 or self._is_done())
+                decision = self._pulse.agree(first_or_last or saves.due(), self.link.stop_signal())
+                if decision.save:
+                    with self.stepper.watch(SAVING):
+                        self._require_finite_weights()
+                        saves.checkpoint(now)
+                if decision.stop_signal:
+                    return decision.stop_signal
+        return 0
+
+    def _is_done(self) -> bool:
+        train, now = self.config.train, self.standing
+        return now.epochs >= int(train.epochs) or now.epochs - now.best_epoch >= int(train.patience)
+
+    def epoch(self) -> Iterator[dict[str, float] | None]:
+        """Train the rest of the current epoch. Yields None at each pulse, and then the epoch's record."""
+        train, users, stepper, now = self.config.train, self.store.matrix.users, self.stepper, self.standing
+        order, size = np.random.default_rng([train.seed, now.epochs + 1]).permutation(users), int(train.batch_size)
+        batches = np.split(order, range(size, users, size))[now.batches :]
+        stepper.bytes_sent = 0
+        for block in self.feed.blocks(batches):
             stepper.step(block.rows(TRAIN))
-            if number % STEPS_BETWEEN_CHECKS == 0:
+            now.batches += 1
+            if self._pulse.due_after_step() and now.batches * size < users:
                 stepper.figures(reset=False)
-            if time.perf_counter() >= next_report:
-                self.report(Advanced(epoch, min(number * size, users)))
-                next_report = time.perf_counter() + SECONDS_BETWEEN_REPORTS
-        record = {"epoch": epoch, **stepper.figures(reset=True)}
-        # A finite loss says nothing of the update that followed it. Squares overflow when scores could.
-        if not torch.stack([tensor.norm() for tensor in self.model.state_dict().values()]).norm().isfinite():
-            raise diverged(f"a weight overflowed in epoch {epoch}")
-        record["users_per_second"] = users / sum(stepper.watch.read().values())
-
-        with stepper.watch("evaluation"):
+                self.link.report(Advanced(now.epochs + 1, now.batches * size))
+                yield None
+        now.epochs, now.batches = now.epochs + 1, 0
+        record = {"epoch": now.epochs, **stepper.figures(reset=True)}
+        self._require_finite_weights()
+        with stepper.watch(EVALUATION):
             record |= self._validate()
-        activities = "data", *(runner.phase.name for runner in stepper.runners), COMMUNICATION, "evaluation"
-        seconds = stepper.watch.read()
-        return record | {f"seconds/{activity}": seconds.get(activity, 0.0) for activity in activities}
+        yield record | self._costs(sum(map(len, batches)), len(batches))
+
+    def _note_epoch(self, record: dict[str, float], run: RunFolder, saves: Saves) -> None:
+        now = self.standing
+        # With nothing to validate on, the latest weights are the best.
+        score = record.get(f"validation/{self.config.train.metric}", now.epochs)
+        with self.stepper.watch(SAVING):
+            self.group.led(partial(run.append_metrics, record))
+            if score > now.best_score:
+                now.best_score, now.best_epoch = score, now.epochs
+                saves.keep_best(now.epochs)
+        self.link.report(EpochEnded(record, now.best_epoch))
+
+    def _require_finite_weights(self) -> None:
+        """A finite loss says nothing of the update that followed it. Squares overflow when scores could."""
+        size = torch.stack([tensor.norm() for tensor in self.model.state_dict().values()]).norm()
+        if not math.isfinite(self.group.sum(size)):
+            raise DivergedError(f"a weight overflowed by step {self.stepper.steps}")
 
     def _validate(self) -> dict[str, float]:
         if not len(self.validation_users):
@@ -108,22 +147,21 @@ class Trainer:
             f"validation/{name}": value for name, value in tally.means(len(self.validation_users), self.group).items()
         }
 
-    @contextmanager
-    def _run_folder(self, out: Path) -> Iterator[tuple[RunFolder, BestWeights] | tuple[None, None]]:
-        """The leader's. However training ends, the best weights so far are saved; with none, nothing is left."""
-        if not self.group.leads:
-            yield None, None
-            return
-        existed = out.exists()
-        run = RunFolder.create(out, self.config, self.store, self.execution)
-        best = BestWeights(self.model, run)
-        try:
-            yield run, best
-        finally:
-            best.save()
-            if not run.has_weights:
-                run.discard(keep_folder=existed)
-        run.finish()
+    def _costs(self, users: int, steps: int) -> dict[str, float]:
+        watch, phases = self.stepper.watch, [runner.phase.name for runner in self.stepper.runners]
+        seconds = dict.fromkeys(("data", *phases, COMMUNICATION, EVALUATION, SAVING), 0.0) | watch.read()
+        watch.restart()
+        mine = sum(seconds[phase] for phase in phases), memory.peak(self.group.device)
+        busy, peaks = self.group.stack(torch.tensor(mine, dtype=torch.float64, device=self.group.device)).T.cpu()
+        return {
+            "users_per_second": users / (sum(seconds.values()) - seconds[EVALUATION] - seconds[SAVING]),
+            **{f"seconds/{activity}": value for activity, value in seconds.items()},
+            "workers/count": self.group.size,
+            "workers/bytes_reduced_per_step": self.stepper.bytes_sent / steps,
+            "workers/peak_memory_gib": float(peaks.max()) / memory.GIB,
+            "workers/slowest": int(busy.argmax()),
+            "workers/slowest_over_mean": float(busy.max() / busy.mean()),
+        }
 
 
 @contextmanager
@@ -136,5 +174,5 @@ def explaining_out_of_memory() -> Iterator[None]:
             raise
         raise DistIovaError(
             "Training ran out of memory. Lower model.latent, the layer sizes or train.batch_size, "
-            "or prepare a smaller catalogue with --min-item."
+            "prepare a smaller catalogue with --min-item, or use more workers with parallel.layout=items."
         ) from error

@@ -1,6 +1,7 @@
 """Runs one of a model's phases: its gradients, their reduction over workers, and its optimiser."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -9,13 +10,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from dist_iova.models.base import Carry, Figures, Phase
 from dist_iova.ops.batch import Batch
-from dist_iova.ops.interface import ALIGNMENT, Ops, Sink
-from dist_iova.ops.layers import Table
+from dist_iova.ops.interface import Sink
+from dist_iova.ops.layers import Catalogue, Table
 from dist_iova.ops.optimizer import Optimizer
-from dist_iova.parallel.group import Group
+from dist_iova.parallel.group import ALIGNMENT, Group
 
-Reduce = Callable[[Tensor], Tensor]
-
+BUCKET_BYTES = 16 << 20
 _EVERYTHING_IN_ONE_BUCKET_MB = 1024
 
 
@@ -33,48 +33,31 @@ class _Objective(nn.Module):
 class PhaseRunner:
     """The trunk (the autograd parameters) lives in one flat buffer, so that one kernel updates it.
 
-    On one worker, tables are updated tile by tile as their gradients appear. On several, DDP sums the trunk's gradient,
-    and `reduce` sums `exchanged`: the tables' gradients, which fire no DDP hook. Hooks cannot run inside a replayed
-    graph either, so when `graphed`, the trunk's gradient is part of `exchanged`.
+    DDP sums the trunk's gradient or, because its hooks cannot run inside a replayed graph, `update` does when
+    `graphed`. A table that no other worker holds is updated tile by tile as its gradient appears. One that others hold
+    too fires no DDP hook: each bucket of its gradient is summed in the background while the next is computed.
     """
 
-    def __init__(self, phase: Phase, ops: Ops, group: Group, reduce: Reduce, *, graphed: bool, sparse: bool) -> None:
-        self.phase, self.optimizer = phase, Optimizer(phase.optimizer, ops, group.device)
+    def __init__(self, phase: Phase, catalogue: Catalogue, group: Group, *, graphed: bool, sparse: bool) -> None:
+        self.phase, self.optimizer = phase, Optimizer(phase.optimizer, catalogue.ops, group.device)
+        self._group, self._graphed = group, graphed
         self.figure_names: list[str] = []
         self.figure_sums = torch.zeros(0)
-        self.parameters = list(phase.network.parameters())
-        self.tables = [module for module in phase.network.modules() if isinstance(module, Table)]
-        for table in self.tables:
-            if table.rounds and not sparse:
-                table.rounded = table.padded.bfloat16()
-        sinks = [
-            self.optimizer.track(table.padded, table.rounded, decays=table.padded.dim() > 1) for table in self.tables
-        ]
+        self.parameters = dict(phase.network.named_parameters())
+        self.tables = {name: module for name, module in phase.network.named_modules() if isinstance(module, Table)}
+        self._awaiting_sums: list[Callable[[], None]] = []
+        self._sinks = [self._track(table, group.replicas(catalogue.owners), sparse) for table in self.tables.values()]
 
-        sizes = [-(-parameter.numel() // ALIGNMENT) * ALIGNMENT for parameter in self.parameters]
-        deferred = [table.padded for table in self.tables] if group.size > 1 and not sparse else []
-        trunk = torch.zeros(sum(sizes), device=group.device)
-        gradients = trunk.new_zeros(len(trunk) + sum(map(torch.numel, deferred)))
-        self._trunk_gradient, *pieces = gradients.split([len(trunk), *map(torch.numel, deferred)])
-        for parameter, weights, gradient in zip(
-            self.parameters, trunk.split(sizes), self._trunk_gradient.split(sizes), strict=True
-        ):
-            parameter.data = weights[: parameter.numel()].view_as(parameter).copy_(parameter.detach())
-            parameter.grad = gradient[: parameter.numel()].view_as(parameter)
-
-        self._due_at_update = [(self.optimizer.track(trunk), self._trunk_gradient)]
-        if deferred:
-            buffers = [piece.view_as(table) for piece, table in zip(pieces, deferred, strict=True)]
-            self._due_at_update += zip(sinks, buffers, strict=True)
-            sinks = [buffer.__setitem__ for buffer in buffers]
-        elif group.size > 1:
-            sinks = [_reducing(sink, reduce) for sink in sinks]
-        self._sinks = sinks
+        self._sizes = [-(-parameter.numel() // ALIGNMENT) * ALIGNMENT for parameter in self.parameters.values()]
+        trunk, self._trunk_gradient = (torch.zeros(sum(self._sizes), device=group.device) for _ in range(2))
+        weights, gradients = self._by_parameter(trunk), self._by_parameter(self._trunk_gradient)
+        for name, parameter in self.parameters.items():
+            parameter.data, parameter.grad = weights[name].copy_(parameter.detach()), gradients[name]
+        self._update_trunk = self.optimizer.track(trunk)
 
         self._objective: nn.Module = _Objective(phase)
-        self.exchanged = gradients if group.size > 1 else gradients[:0]
         if group.size > 1 and not graphed:
-            self._objective, self.exchanged = _summing_ddp(self._objective, reduce), gradients[len(trunk) :]
+            self._objective = _summing_ddp(self._objective, group)
         self._set_trainable(False)
 
     def backward(self, batch: Batch, carry: Carry, repeat: int) -> None:
@@ -91,33 +74,68 @@ class PhaseRunner:
         self.figure_sums.add_(values, alpha=1 / batch.scale)
 
     def update(self) -> None:
-        for sink, gradient in self._due_at_update:
-            sink(slice(0, len(gradient)), gradient)
+        for update in self._awaiting_sums:
+            self._group.finish_sum()
+            update()
+        self._awaiting_sums.clear()
+        if self._graphed:
+            self._group.sum(self._trunk_gradient)
+        self._update_trunk(slice(0, len(self._trunk_gradient)), self._trunk_gradient)
+
+    def optimizer_state(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Views of it by name: what is narrow, and what has a row for each item held."""
+        narrow, wide = {"schedule": self.optimizer.schedule}, {}
+        *table_slots, trunk_slot = self.optimizer.slots
+        for kind in ("first_moment", "second_moment") if trunk_slot.first_moment is not None else ():
+            narrow |= {f"{name}/{kind}": view for name, view in self._by_parameter(getattr(trunk_slot, kind)).items()}
+            for (name, table), slot in zip(self.tables.items(), table_slots, strict=True):
+                wide[f"{name}/{kind}"] = getattr(slot, kind)[: len(table.values)]
+        return narrow, wide
+
+    def _by_parameter(self, flat: Tensor) -> dict[str, Tensor]:
+        pieces = zip(self.parameters.items(), flat.split(self._sizes), strict=True)
+        return {name: piece[: parameter.numel()].view_as(parameter) for (name, parameter), piece in pieces}
+
+    def _track(self, table: Table, replicas: Group, sparse: bool) -> Sink:
+        if table.rounds and not sparse:
+            table.rounded = table.padded.bfloat16()
+        update = self.optimizer.track(table.padded, table.rounded, decays=table.padded.dim() > 1)
+        if replicas.size == 1:
+            return update
+        if sparse:  # every worker agrees on the rows
+            return lambda where, gradient: update(where, replicas.sum(gradient))
+
+        # Buckets rather than tiles, whose size depends on a worker's threads and share.
+        total, height = torch.zeros_like(table.padded), max(BUCKET_BYTES // table.padded[0].nbytes, 1)
+        buckets = [slice(start, min(start + height, len(total))) for start in range(0, len(total), height)]
+
+        def collect(tile: slice | Tensor, gradient: Tensor) -> None:
+            assert isinstance(tile, slice)
+            total[tile] = gradient
+            if whole := [bucket for bucket in buckets if tile.start < bucket.stop <= tile.stop]:
+                replicas.start_sums([total[bucket] for bucket in whole])
+                self._awaiting_sums += [partial(update, bucket, total[bucket]) for bucket in whole]
+
+        return collect
 
     def _set_trainable(self, trainable: bool) -> None:
-        for parameter in self.parameters:
+        for parameter in self.parameters.values():
             parameter.requires_grad_(trainable)
-        for table, sink in zip(self.tables, self._sinks, strict=True):
+        for table, sink in zip(self.tables.values(), self._sinks, strict=True):
             table.sink = sink if trainable else None
 
 
-def _reducing(sink: Sink, reduce: Reduce) -> Sink:
-    """For row-sparse gradients, whose rows every worker agrees on."""
-    return lambda where, gradient: sink(where, reduce(gradient))
-
-
-def _summing_ddp(objective: nn.Module, reduce: Reduce) -> nn.Module:
+def _summing_ddp(objective: nn.Module, group: Group) -> nn.Module:
     """Losses are already divided by the global batch, so gradients are summed rather than averaged."""
 
     def hook(state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
         buffer = bucket.buffer()
         done: torch.futures.Future[Tensor] = torch.futures.Future(devices=[buffer.device] if buffer.is_cuda else None)
-        done.set_result(reduce(buffer))
+        done.set_result(group.sum(buffer))
         return done
 
     # Every worker computes the same initial weights, so there is nothing to broadcast.
-    ddp = DistributedDataParallel(
-        objective, init_sync=False, broadcast_buffers=False, bucket_cap_mb=_EVERYTHING_IN_ONE_BUCKET_MB
-    )
+    ddp = DistributedDataParallel(objective, init_sync=False, bucket_cap_mb=_EVERYTHING_IN_ONE_BUCKET_MB)
+    ddp.broadcast_buffers = ddp.forward_sync_buffers = False  # the tables; torch 2.13 renamed the switch
     ddp.register_comm_hook(None, hook)
     return ddp

@@ -1,9 +1,13 @@
 """Shows a run on standard error: a bar on a terminal, and a line an epoch in a log."""
 
+import logging
+
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-from dist_iova.training.events import Advanced, EpochEnded, Event, Started
+from dist_iova.training.events import Advanced, EpochEnded, Event, Notice, Started
+
+log = logging.getLogger(__name__)
 
 
 class ProgressDisplay:
@@ -24,11 +28,17 @@ class ProgressDisplay:
 
     def __call__(self, event: Event) -> None:
         match event:
-            case Started(config, execution, users):
+            case Started(_, config, execution, users, epochs, batches, best_epoch):
                 self._users, self._train = users, config["train"]
-                self._console.print(_describe(config["model"]["name"], self._train, execution))
-                self._expect(best_epoch=0, validated=False)
+                self._console.print(_describe(config, execution))
+                if epochs or batches:
+                    more = f" and {batches:,} batches" if batches else ""
+                    self._console.print(f"Resuming from the checkpoint after {epochs} epochs{more}.")
+                self._bar.reset(self._task, completed=epochs * users + batches * self._train["batch_size"])
+                self._expect(best_epoch, validated=False)
                 self._bar.start()
+            case Notice(text):
+                log.warning("%s", text)
             case Advanced(epoch, users_done):
                 self._bar.update(self._task, epoch=epoch, completed=(epoch - 1) * self._users + users_done)
                 self._bar.update(self._task, rate=self._bar.tasks[0].speed or 0)
@@ -51,12 +61,15 @@ class ProgressDisplay:
             self._bar.stop()
 
 
-def _describe(model: str, train: dict, execution: dict) -> str:
+def _describe(config: dict, execution: dict) -> str:
+    model, train = config["model"]["name"], config["train"]
     path = [f"{train['kernels']} kernels", train["precision"], f"{train['head']} head"]
     path += [
         name
         for name, used in (("CUDA graphs", execution["cuda_graphs"]), ("streamed rows", execution["streamed"]))
         if used
     ]
+    if execution["workers"] > 1:
+        path.append(f"{config['parallel']['layout']} layout")
     hardware = f"{execution['workers']} × {execution['device']}"
     return f"Training {model} on {hardware}, batch {train['batch_size']}: {', '.join(path)}."

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from dist_iova.config import TrackingSettings
+from dist_iova.files import Location
 from dist_iova.training.events import EpochEnded, Event, Started
 
 log = logging.getLogger(__name__)
@@ -13,18 +14,21 @@ PATIENCE_SECONDS = 20
 
 
 class WandbMirror:
-    def __init__(self, settings: TrackingSettings, folder: Path) -> None:
+    def __init__(self, settings: TrackingSettings, folder: Location) -> None:
         self._settings, self._folder = settings, folder
         self._enabled = settings.wandb != "disabled"
         self._run: Any = None
+        self._last_epoch = 0.0
 
     def __call__(self, event: Event) -> None:
         if not self._enabled:
             return
         try:
-            if isinstance(event, Started):
+            # Workers that were restarted announce themselves again, and repeat the epochs since their checkpoint.
+            if isinstance(event, Started) and self._run is None:
                 self._start(event)
-            elif isinstance(event, EpochEnded):
+            elif isinstance(event, EpochEnded) and event.record["epoch"] > self._last_epoch:
+                self._last_epoch = event.record["epoch"]
                 self._run.log(event.record)
         except Exception as error:
             self._enabled = False
@@ -45,7 +49,10 @@ class WandbMirror:
             project=self._settings.project,
             entity=self._settings.entity,
             name=self._folder.name,
-            dir=self._folder,
+            id=event.run_id,
+            resume="allow",
+            dir=self._folder if isinstance(self._folder, Path) else None,
+            allow_val_change=True,
             config={**event.config, "execution": event.execution},
             reinit="create_new",
             settings=wandb.Settings(

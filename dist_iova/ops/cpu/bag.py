@@ -11,15 +11,23 @@ from dist_iova.ops.noise import Dropout
 
 @kernel
 def _bag(
-    weights: Array, items: Array, spans: Array, salt: int, step: int, threshold: int, gain: float, out: Array
+    weights: Array,
+    items: Array,
+    spans: Array,
+    salt: int,
+    step: int,
+    threshold: int,
+    gain: float,
+    out: Array,
+    first: int,
 ) -> None:
     for row in prange(len(spans)):
         user, start, stop = spans[row]
         state, value = row_state(salt, step, user), f32(gain / np.sqrt(stop - start))
         out[row] = 0
         for item in items[start:stop]:
-            if random_bits(state, item) >= threshold:
-                add_scaled(out[row], weights[item], value)
+            if np.uint64(item - first) < np.uint64(len(weights)) and random_bits(state, item) >= threshold:
+                add_scaled(out[row], weights[item - first], value)
 
 
 @kernel
@@ -52,9 +60,9 @@ def _input(rows: Rows, dropout: Dropout) -> tuple[object, ...]:
     return array(rows.items), array(rows.spans), stream.salt, int(stream.step), dropout.threshold, dropout.gain
 
 
-def bag(weights: Tensor, rows: Rows, dropout: Dropout) -> Tensor:
+def bag(weights: Tensor, first: int, rows: Rows, dropout: Dropout) -> Tensor:
     out = torch.empty(rows.size, weights.shape[1])
-    _bag(array(weights), *_input(rows, dropout), array(out))
+    _bag(array(weights), *_input(rows, dropout), array(out), first)
     return out
 
 

@@ -58,9 +58,9 @@ def _launch(table: Tensor, first: int, hidden: Tensor, rows: Rows, dropout: Drop
     )
 
 
-def bag(weights: Tensor, rows: Rows, dropout: Dropout) -> Tensor:
+def bag(weights: Tensor, first: int, rows: Rows, dropout: Dropout) -> Tensor:
     hidden = weights.new_empty(rows.size, weights.shape[1])
-    _launch(weights, 0, hidden, rows, dropout, backward=False)
+    _launch(weights, first, hidden, rows, dropout, backward=False)
     return hidden
 
 

@@ -36,7 +36,7 @@ def _pair_sums(
 ) -> None:
     pair = tl.program_id(0)
     target, columns = tl.load(line + pair), tl.arange(0, BLOCK)
-    mask = (columns < width) & (target >= 0) & (target < height)
+    mask = columns < tl.where((target >= 0) & (target < height), width, 0)
     terms = tl.load(factor + pair) * tl.load(source + tl.load(source_line + pair) * width + columns, mask, other=0.0)
     tl.atomic_add(out + target * width + columns, terms, mask, sem="relaxed")
 

@@ -1,0 +1,67 @@
+"""The starting process's part in training: it holds the run folder, shows progress, and passes signals on."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from typing import Any
+
+import torch
+
+from dist_iova import models
+from dist_iova.cluster import launch
+from dist_iova.cluster.signals import signals_put_off
+from dist_iova.cluster.workers import Count
+from dist_iova.config import Config
+from dist_iova.data.store import Store
+from dist_iova.files import Location
+from dist_iova.parallel.group import Group
+from dist_iova.parallel.memory import capacity
+from dist_iova.runs.claim import claimed
+from dist_iova.runs.folder import RunFolder
+from dist_iova.training.events import Event, Link
+from dist_iova.training.loop import Trainer, explaining_out_of_memory
+from dist_iova.training.progress import ProgressDisplay
+from dist_iova.training.resolve import resolve
+from dist_iova.training.resume import resumed_config
+from dist_iova.training.tracking import WandbMirror
+
+log = logging.getLogger(__name__)
+
+
+def supervise(
+    store: Store, out: Location, changes: Mapping[str, Any], workers: Count, *, resume: bool, quiet: bool
+) -> None:
+    with signals_put_off() as stop, ExitStack() as stack:
+        mark = None if launch.is_follower() else stack.enter_context(claimed(out, resume=resume)).resolve()
+        folder, earlier = out.resolve(), RunFolder.found_at(out) if resume else None
+        config = resumed_config(earlier, store, changes) if earlier else models.configure(changes)
+        if resume and not earlier and mark:
+            log.info("%s holds no run yet, so a new one starts.", out)
+        _refuse_what_cannot_fit_here(config, store, workers)
+        # A worker configures the model again, because a class made by subscripting Config cannot be pickled.
+        settings = config.model_dump()
+
+        def job(group: Group, link: Link) -> int:
+            group.require_visible(store.manifest, group.everyones(mark)[0] or folder)
+            with explaining_out_of_memory():
+                return Trainer(models.configure(settings), store, group, link).fit(folder)
+
+        display = stack.enter_context(closing(ProgressDisplay(quiet)))
+        mirror = stack.enter_context(WandbMirror(config.tracking, folder))
+
+        def listen(event: Event) -> None:
+            display(event)
+            mirror(event)
+
+        link = Link(listen, lambda: stop.number)
+        if stopped_by := launch.run(job, workers, config.train.device, link, config.parallel):
+            stop.number = stopped_by  # under torchrun, another rank may have had the signal
+            if mark:
+                log.warning("Stopped, with a checkpoint in %s. Give --resume to go on.", out)
+
+
+def _refuse_what_cannot_fit_here(config: Config, store: Store, workers: Count) -> None:
+    """The workers check too, but a private cluster takes many seconds to start."""
+    if local := launch.on_this_machine(workers, config.train.device):
+        count, device = local[0], torch.device(local[1])
+        resolve(config, store.summary, device, count, capacity(device, count))

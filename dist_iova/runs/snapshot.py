@@ -1,0 +1,148 @@
+"""Tensors saved by all workers at once, a slice of the catalogue each, and read back by any number of workers."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from dist_iova.errors import DistIovaError
+from dist_iova.files import Location, entries, fetched, read_manifest, reading, remove, sha256, staged, write_manifest
+from dist_iova.models.base import Model
+from dist_iova.ops.layers import Table
+from dist_iova.parallel.group import Group
+
+VERSION = 1
+_MANIFEST = "snapshot.json"
+
+
+class Tensors(NamedTuple):
+    narrow: dict[str, Tensor]  # the same on every worker
+    wide: dict[str, Tensor]  # a row for each item in `held`
+    held: range
+    items: int
+
+    @classmethod
+    def of(cls, model: Model) -> "Tensors":
+        narrow = model.state_dict()
+        tables = (f"{name}.values" for name, module in model.named_modules() if isinstance(module, Table))
+        return cls(narrow, {name: narrow.pop(name) for name in tables}, model.catalogue.held, model.catalogue.items)
+
+    def rows(self, name: str, items: range) -> Tensor:
+        return self.wide[name][items.start - self.held.start : items.stop - self.held.start]
+
+    def cloned(self) -> "Tensors":
+        narrow, wide = ({name: tensor.clone() for name, tensor in part.items()} for part in (self.narrow, self.wide))
+        return self._replace(narrow=narrow, wide=wide)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """It exists once its manifest does, which is written last and removed first."""
+
+    path: Location
+    parts: list[dict[str, Any]]  # each file's name, first item, end and SHA-256; the first also has the narrow tensors
+    notes: dict[str, Any]
+
+    @classmethod
+    def open(cls, path: Location) -> "Snapshot":
+        with reading(path / _MANIFEST, TypeError, AttributeError):
+            if not (path / _MANIFEST).is_file():
+                raise FileNotFoundError("no such file")
+            fields = read_manifest(path, "snapshot", VERSION, "train")
+            if fields.pop("sha256") != _checksum(fields):
+                raise ValueError("its checksum has changed")
+            return cls(path, **fields)
+
+    @staticmethod
+    def complete_in(folder: Location) -> list[Location]:
+        """Oldest first."""
+        return [path for path in entries(folder) if path.is_dir() and (path / _MANIFEST).is_file()]
+
+    @staticmethod
+    def remove(path: Location) -> None:
+        if path.is_dir():
+            remove(path / _MANIFEST)
+        remove(path)
+
+    @classmethod
+    def write(cls, path: Location, tensors: Tensors, notes: dict[str, Any], group: Group) -> None:
+        def clear() -> None:
+            with saving(path):
+                cls.remove(path)
+
+        def write_part() -> dict[str, Any]:
+            mine, file = group.slice_of(tensors.items), f"part-{group.rank:05}.safetensors"
+            rows = {name: tensors.rows(name, mine) for name in tensors.wide}
+            with saving(path), staged(path / file) as draft:
+                usual = draft.with_name("usual")
+                usual.touch()
+                save_file(rows | (tensors.narrow if group.leads else {}), draft)
+                shutil.copymode(usual, draft)  # safetensors would leave it readable by its owner alone
+                return {"file": file, "start": mine.start, "stop": mine.stop, "sha256": sha256(draft)}
+
+        def commit() -> None:
+            fields = {"parts": parts, "notes": notes}
+            with saving(path):
+                write_manifest(path, "snapshot", VERSION, fields | {"sha256": _checksum(fields)})
+
+        group.led(clear)
+        try:
+            parts = group.together(write_part)
+            group.led(commit)
+        except DistIovaError:
+            if group.leads:
+                with suppress(DistIovaError):
+                    clear()
+            raise
+
+    def verify(self, items: range) -> None:
+        for _ in self._files(items):
+            pass
+
+    def read_into(self, tensors: Tensors) -> None:
+        for part, file in self._files(tensors.held):
+            common = range(max(part["start"], tensors.held.start), min(part["stop"], tensors.held.stop))
+            with reading(self.path / part["file"], SafetensorError, RuntimeError):
+                if part is self.parts[0]:
+                    with safe_open(file, "pt") as stored:
+                        for name, tensor in tensors.narrow.items():
+                            tensor.copy_(stored.get_tensor(name))
+                for name in tensors.wide if common else ():
+                    # Mapped anew for each table, so that the pages already copied do not stay resident.
+                    with safe_open(file, "pt") as stored:
+                        rows = stored.get_slice(name)[common.start - part["start"] : common.stop - part["start"]]
+                        tensors.rows(name, common).copy_(rows)
+
+    def _files(self, items: range) -> Iterator[tuple[dict[str, Any], Path]]:
+        """The checked files that a holder of `items` needs."""
+        for part in self.parts:
+            if part is self.parts[0] or max(part["start"], items.start) < min(part["stop"], items.stop):
+                with reading(self.path / part["file"]), fetched(self.path / part["file"]) as file:
+                    if sha256(file) != part["sha256"]:
+                        raise ValueError("its checksum has changed")
+                    yield part, file
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(fields).encode()).hexdigest()
+
+
+@contextmanager
+def saving(path: Location) -> Iterator[None]:
+    """Around a write to a run in progress."""
+    try:
+        yield
+    except (OSError, SafetensorError, DistIovaError) as error:
+        cause = error.__cause__ or error
+        raise DistIovaError(
+            f"Cannot save {path}: {getattr(cause, 'strerror', None) or cause}. "
+            "What was saved before is whole: mend the cause, and continue with --resume."
+        ) from None

@@ -1,0 +1,123 @@
+"""When and what a run saves: its best weights, and checkpoints from which it goes on as if it had never stopped."""
+
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+
+from dist_iova.config import CheckpointSettings
+from dist_iova.errors import InputError
+from dist_iova.files import DamagedError, Location, entries
+from dist_iova.models.base import Model
+from dist_iova.runs.folder import CHECKPOINTS, WEIGHTS
+from dist_iova.runs.snapshot import Snapshot, Tensors, saving
+from dist_iova.training.events import Link, Notice
+from dist_iova.training.stepper import Stepper
+
+COPY_LIMIT_BYTES = 1 << 30  # larger best weights go straight to storage, rather than be held twice
+SAVING_SHARE = 0.04  # of the training time
+LEAST_SECONDS_APART = 15.0
+
+
+@dataclass
+class Standing:
+    """How far a run has come."""
+
+    epochs: int = 0
+    batches: int = 0  # of the next epoch
+    best_epoch: int = 0
+    best_score: float = -1.0
+    elapsed_seconds: float = 0.0
+
+
+class Saves:
+    """Every worker calls each method at the same point, but for `due`."""
+
+    def __init__(self, folder: Location, settings: CheckpointSettings, model: Model, stepper: Stepper) -> None:
+        self._folder, self._settings, self._stepper, self._group = folder, settings, stepper, stepper.group
+        self._live = Tensors.of(model)
+        held = sum(tensor.nbytes for tensor in model.state_dict().values())
+        self._copies = max(self._group.everyones(held)) <= COPY_LIMIT_BYTES
+        self._unsaved_best: tuple[int, Tensors] | None = None
+        self._last, self._cost = time.perf_counter(), 0.0
+
+    def due(self) -> bool:
+        apart = self._settings.every_seconds
+        if apart == "auto":
+            apart = max(LEAST_SECONDS_APART, self._cost / SAVING_SHARE)
+        return time.perf_counter() >= self._last + apart
+
+    def keep_best(self, epoch: int) -> None:
+        self._unsaved_best = None  # frees the last copy before the next is made
+        self._unsaved_best = epoch, self._live.cloned() if self._copies else self._live
+        if not self._copies:
+            self.save_best()
+
+    def save_best(self) -> None:
+        if self._unsaved_best:
+            (epoch, weights), self._unsaved_best = self._unsaved_best, None
+            Snapshot.write(self._weights(epoch), weights, {"epoch": epoch}, self._group)
+            self._group.led(lambda: self._prune_weights(epoch))
+
+    def checkpoint(self, standing: Standing) -> None:
+        start = time.perf_counter()
+        self.save_best()
+        path = self._folder / CHECKPOINTS / f"epoch-{standing.epochs:07}-batch-{standing.batches:09}"
+        notes = {"standing": asdict(standing), "counters": self._stepper.counters()}
+        Snapshot.write(path, self._state(), notes, self._group)
+        self._group.led(lambda: self._prune(path, standing.best_epoch))
+        self._last = time.perf_counter()
+        self._cost = self._last - start
+
+    def restore(self, link: Link) -> Standing:
+        """From the newest checkpoint that is whole. With none ever written, the start."""
+        damage = None
+        for path in reversed(self._group.led(lambda: Snapshot.complete_in(self._folder / CHECKPOINTS))):
+            try:
+                standing = self._group.together(lambda path=path: self._load(path))[0]  # type: ignore[misc]
+            except DamagedError as error:
+                link.report(Notice(f"Passing over the damaged checkpoint {path}."))
+                damage = error
+            else:
+                return standing
+        if damage:
+            raise InputError(f"{self._folder} has no checkpoint that loads: {damage}")
+        return Standing()
+
+    def _load(self, path: Location) -> Standing:
+        checkpoint = Snapshot.open(path)
+        standing = Standing(**checkpoint.notes["standing"])
+        if standing.best_epoch:
+            Snapshot.open(self._weights(standing.best_epoch)).verify(self._group.slice_of(self._live.items))
+        checkpoint.read_into(self._state())
+        self._stepper.restored(checkpoint.notes["counters"])
+        return standing
+
+    def _state(self) -> Tensors:
+        """The weights, and each phase's optimiser state for them."""
+        narrow, wide = dict(self._live.narrow), dict(self._live.wide)
+        for runner in self._stepper.runners:
+            for state, added in zip((narrow, wide), runner.optimizer_state(), strict=True):
+                state |= {f"optimizer/{runner.phase.name}/{name}": tensor for name, tensor in added.items()}
+        return self._live._replace(narrow=narrow, wide=wide)
+
+    def _weights(self, epoch: int) -> Location:
+        return self._folder / WEIGHTS / f"epoch-{epoch:07}"
+
+    def _prune(self, newest: Location, best_epoch: int) -> None:
+        """Checkpoints past the newest are damaged ones, which the run has gone back behind."""
+        with saving(self._folder):
+            earlier = [path for path in Snapshot.complete_in(newest.parent) if path.name <= newest.name]
+            for path in entries(newest.parent):
+                if path not in earlier[-self._settings.keep :]:
+                    Snapshot.remove(path)
+        self._prune_weights(best_epoch)
+
+    def _prune_weights(self, best_epoch: int) -> None:
+        needed = {best_epoch}
+        with saving(self._folder):
+            for path in Snapshot.complete_in(self._folder / CHECKPOINTS):
+                with suppress(DamagedError):
+                    needed.add(Snapshot.open(path).notes["standing"]["best_epoch"])
+            for path in entries(self._folder / WEIGHTS):
+                if path not in map(self._weights, needed):
+                    Snapshot.remove(path)
