@@ -116,7 +116,7 @@ def isolated(*command, env=None, check=True, cwd=None):
         capture_output=True,
         text=True,
         stdin=subprocess.DEVNULL,
-        timeout=400,
+        timeout=300,
         cwd=cwd,
         env=os.environ | {"PATH": path} | (env or {}),
     )

@@ -21,10 +21,11 @@ def run(*command, address):
 
 
 def lose_the_second_node():
-    network = Path(f"/proc/{os.environ['SECOND_NODE']}/ns/net").readlink()
+    keeper = int(os.environ["SECOND_NODE"])  # spared, or the first node would lose its end of the cable too
+    network = Path(f"/proc/{keeper}/ns/net").readlink()
     for process in psutil.process_iter():  # only this test's, in its own process namespace
         with suppress(OSError, psutil.Error):
-            if Path(f"/proc/{process.pid}/ns/net").readlink() == network:
+            if process.pid != keeper and Path(f"/proc/{process.pid}/ns/net").readlink() == network:
                 process.kill()
 
 

@@ -13,7 +13,7 @@ import torch
 
 from dist_iova.cluster.launch import Job, T, on_this_machine
 from dist_iova.cluster.private import private_cluster
-from dist_iova.cluster.ray_train import Coordinator, Failure
+from dist_iova.cluster.ray_train import Coordinator
 from dist_iova.cluster.signals import handlers_kept
 from dist_iova.cluster.workers import Placement, Workers, place
 from dist_iova.config import ParallelSettings
@@ -41,6 +41,8 @@ def run_on_ray(job: Job[T], workers: Workers, device: str, link: Link, limits: P
             raise DistIovaError(f"The Ray cluster was lost: {str(error).splitlines()[-1]}") from None
         finally:
             ray.kill(coordinator)  # and with it Ray Train's controller and workers, which it owns
+    if isinstance(result, DistIovaError):
+        raise result
     return result
 
 
@@ -55,8 +57,6 @@ def _relay(coordinator: Any, outcome: Any, link: Link, patience: float) -> Any:
         if ray.wait([news], timeout=_POLL_SECONDS)[0]:
             (events, heard), news = ray.get(news), None
             for event in events:
-                if isinstance(event, Failure):
-                    raise event.error
                 link.report(event)
             if ended:
                 return ray.get(outcome)

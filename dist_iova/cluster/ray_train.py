@@ -11,7 +11,7 @@ import uuid
 from collections import deque
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -24,19 +24,24 @@ from dist_iova.training.events import Link
 
 BEAT_SECONDS = 0.25
 RESIZE_SECONDS = 60.0  # how often an elastic job looks for more room
-_SETTINGS = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2", "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "180"}
-
-
-class Failure(NamedTuple):
-    """Ends the job. Ray Train would retry a bug as it does a lost worker."""
-
-    error: DistIovaError
+_SETTINGS = {
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",
+    # Just after a node is lost, Ray Train still counts on it, and finds a smaller size only when this try times out.
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "20",
+}
 
 
 class Coordinator:
     def __init__(self) -> None:
         self._events = deque[Any]()
         self._stop_signal, self._heard = 0, False
+        self._failure: DistIovaError | None = None
+
+    def fail(self, error: DistIovaError) -> None:
+        self._failure = self._failure or error
+
+    def has_failed(self) -> bool:
+        return self._failure is not None
 
     def post(self, event: Any) -> None:
         self._events.append(event)
@@ -51,6 +56,7 @@ class Coordinator:
         return [self._events.popleft() for _ in range(len(self._events))], heard
 
     def fit(self, handle: Any, job: bytes, placement: Placement, limits: ParallelSettings) -> Any:
+        """The leader's result, or a DistIovaError."""
         os.environ.update(_SETTINGS | dict(os.environ))
         from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
         from ray.train.torch import TorchTrainer
@@ -70,14 +76,27 @@ class Coordinator:
                     name=f"dist-iova-{uuid.uuid4().hex[:8]}",
                     storage_path=unused_storage,
                     failure_config=FailureConfig(max_failures=limits.restarts),
+                    callbacks=[_no_retry_after_failure(handle)],
                 ),
             )
             try:
                 return trainer.fit().return_value
             except TrainingFailedError as error:
                 cause = " ".join(str(error).split())[:600]
-                self.post(Failure(DistIovaError(f"Gave up after at most {limits.restarts} restarts. {cause}")))
-        return None
+                return self._failure or DistIovaError(f"Gave up after at most {limits.restarts} restarts. {cause}")
+
+
+def _no_retry_after_failure(coordinator: Any) -> Any:
+    """Ray Train would retry a bug as it does a lost worker. It does not retry a callback that raises."""
+    import ray
+    from ray.train import UserCallback
+
+    class NoRetry(UserCallback):
+        def after_exception(self, run_context: Any, worker_exceptions: Any) -> None:
+            if ray.get(coordinator.has_failed.remote()):
+                raise RuntimeError("A worker failed of itself.")
+
+    return NoRetry()
 
 
 def _work(coordinator: Any, job: bytes, placement: Placement) -> Any:
@@ -103,8 +122,7 @@ def _work(coordinator: Any, job: bytes, placement: Placement) -> Any:
         return pickle.loads(job)(group, link._replace(report=post) if group.leads else link)
     except Exception as error:
         if not is_lost_peer(error):
-            post(Failure(_for_the_driver(error, group.rank)))
-            time.sleep(60)  # until the driver ends every worker
+            ray.get(coordinator.fail.remote(_for_the_driver(error, group.rank)))
         raise
 
 

@@ -136,6 +136,6 @@ def _summing_ddp(objective: nn.Module, group: Group) -> nn.Module:
 
     # Every worker computes the same initial weights, so there is nothing to broadcast.
     ddp = DistributedDataParallel(objective, init_sync=False, bucket_cap_mb=_EVERYTHING_IN_ONE_BUCKET_MB)
-    ddp.broadcast_buffers = ddp.forward_sync_buffers = False  # the tables; torch 2.13 renamed the switch
+    ddp.broadcast_buffers = False  # the tables; as an argument, torch 2.13 has renamed it
     ddp.register_comm_hook(None, hook)
     return ddp
