@@ -28,7 +28,8 @@ def prepare(source: Any, out: Address, *, test: Any = None, **options: Any) -> S
     """Filter and split a log into the store `out`.
 
     `source` and `test` are each a path, a data frame, an Arrow table, a scipy matrix, or a list of them. `options` are
-    user, item, rating, format, sep, encoding, header, trim, min_rating, min_user, min_item, split and seed.
+    user, item, rating, format, sep, encoding, header, trim, min_rating, min_user, min_item, split,
+    held_out_users and seed.
     """
     from dist_iova.config import override
     from dist_iova.data.prepare import PrepareOptions, prepare_store
@@ -105,7 +106,7 @@ def recommend(
     from dist_iova.cluster import launch
     from dist_iova.data.store import Store
     from dist_iova.inference.lists import check_format
-    from dist_iova.inference.serve import check_k, check_layout, load_for_ranking, write_lists
+    from dist_iova.inference.serve import check_k, check_layout, load_for_ranking, require_serves_strangers, write_lists
     from dist_iova.runs.folder import RunFolder
 
     check_k(k)
@@ -126,6 +127,7 @@ def recommend(
             from dist_iova.config import override
             from dist_iova.data.prepare import PrepareOptions, prepare_store
 
+            require_serves_strangers(folder)
             reading = override(PrepareOptions(split="none"), options)
             store = prepare_store(history, scratch / "history", reading, earlier=folder.data["columns"])
 

@@ -32,7 +32,9 @@ Workers = Annotated[
 Layout = Annotated[str, Option(help="auto, users (each worker holds the whole model) or items (a slice each).")]
 Device = Annotated[str, Option(help="auto, cpu or cuda.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
-Model = Annotated[str | None, Option(help="iova (the default) or mult-vae.")]
+Model = Annotated[
+    str | None, Option(help="iova (the default), mult-vae, ease, wmf, ...; an unknown name lists them all.")
+]
 Recipe = Annotated[str | None, Option(help="A YAML file of settings, or a shipped recipe's name.")]
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Settings, such as train.epochs=50.")]
 Column = Annotated[str | None, Option(metavar="COL", help="A name or a 0-based position.")]
@@ -68,6 +70,8 @@ def _show_metrics(metrics: Mapping[str, float]) -> None:
     print(" " * 14 + "".join(f"{f'@{k}':>8}" for k in CUTOFFS))
     for name in dict.fromkeys(key.partition("@")[0] for key in metrics if "@" in key):
         print(f"{name:14}" + "".join(f"{metrics[f'{name}@{k}']:8.4f}" for k in CUTOFFS))
+    if "rmse" in metrics:
+        print(f"{'rmse':14}{metrics['rmse']:8.4f}")
 
 
 @app.command()
@@ -94,7 +98,8 @@ def prepare(
     min_rating: MinRating = None,
     min_user: Annotated[int | None, Option(help="Keep users with at least this many events.")] = None,
     min_item: Annotated[int | None, Option(help="Keep items with at least this many events.")] = None,
-    split: Annotated[str | None, Option(help="per-user (80/10/10, the default) or none.")] = None,
+    split: Annotated[str | None, Option(help="per-user (80/10/10, the default), held-out-users or none.")] = None,
+    held_out_users: Annotated[int | None, Option(help="In each group. The default is a tenth, up to 10,000.")] = None,
     test: Annotated[Path | None, Option(help="A log of test events, in place of a random tenth.")] = None,
     seed: Annotated[int | None, Option(help="Of the split.")] = None,
     as_json: AsJson = False,
@@ -104,6 +109,7 @@ def prepare(
         user=user, item=item, rating=rating, format=format, sep=sep, encoding=encoding, header=header, trim=trim
     )
     choosing = _given(min_rating=min_rating, min_user=min_user, min_item=min_item, split=split, seed=seed)
+    choosing |= _given(held_out_users=held_out_users)
     _show(api.prepare(inputs, out, test=test, **reading, **choosing).summary, as_json)
 
 

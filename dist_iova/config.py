@@ -27,7 +27,7 @@ Device = Literal["auto", "cpu", "cuda"]
 Likelihood = Literal["bernoulli", "multinomial"]
 
 CUTOFFS = (10, 20, 50, 100)
-_USER_METRIC = rf"^(ndcg|recall|capped_recall|precision)@({'|'.join(map(str, CUTOFFS))})$"
+_METRIC = rf"^(auto|rmse|(ndcg|recall|capped_recall|precision)@({'|'.join(map(str, CUTOFFS))}))$"
 
 
 class Section(BaseModel):
@@ -49,7 +49,7 @@ class TrainSettings(Section):
     epochs: PositiveInt | Auto = "auto"
     batch_size: PositiveInt | Auto = "auto"
     patience: PositiveInt | Auto = "auto"
-    metric: Annotated[str, Field(pattern=_USER_METRIC)] = "ndcg@10"
+    metric: Annotated[str, Field(pattern=_METRIC)] = "auto"
     validation_users: PositiveInt = 20_000
     seed: Seed = 0
     device: Device = "auto"
@@ -135,12 +135,16 @@ def parse_overrides(assignments: list[str]) -> dict[str, Any]:
     return changes
 
 
-def read_recipe(name: str | os.PathLike[str]) -> dict[str, Any]:
-    """The overrides in a YAML file, or in the shipped recipe of that name, as dotted keys."""
+def shipped_recipes() -> dict[str, Path]:
     package = Path(__file__).parent
     # A wheel carries conf/ as recipes/.
-    shipped = package / "recipes" if (package / "recipes").is_dir() else package.parent / "conf"
-    recipes = {path.stem: path for path in sorted(shipped.glob("*.yaml"))}
+    folder = package / "recipes" if (package / "recipes").is_dir() else package.parent / "conf"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def read_recipe(name: str | os.PathLike[str]) -> dict[str, Any]:
+    """The overrides in a YAML file, or in the shipped recipe of that name, as dotted keys."""
+    recipes = shipped_recipes()
     path = Path(name) if Path(name).is_file() else recipes.get(str(name))
     if path is None:
         raise InputError(f"--config {name} is not a file. Give a YAML file, or one of: {', '.join(recipes)}.")

@@ -53,9 +53,8 @@ def weights_of(run):
     """Read as docs/formats.md describes, with none of the package's code."""
     folder = max(Path(run).glob("weights/*/snapshot.json")).parent
     first, *others = (load_file(part) for part in sorted(folder.glob("part-*.safetensors")))
-    return {
-        name: torch.cat([tensor, *(part[name] for part in others if name in part)]) for name, tensor in first.items()
-    }
+    wide = others[0] if others else ()
+    return first | {name: torch.cat([first[name], *(part[name] for part in others)]) for name in wide}
 
 
 def trainer_for(settings, store, group=ALONE, report=lambda event: None):

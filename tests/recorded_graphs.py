@@ -70,6 +70,6 @@ def recorded_graphs():
     cuda = {"Stream": Mock, "current_stream": Mock, "graph_pool_handle": Mock, "stream": nullcontext}
     with ExitStack() as stack:
         stack.enter_context(patch.multiple(torch.cuda, CUDAGraph=RecordedGraph, graph=_record, **cuda))
-        stack.enter_context(patch.object(loop, "graphs_for", lambda train: Graphs()))
+        stack.enter_context(patch.object(loop, "graphs_for", lambda train, fused: Graphs()))
         stack.enter_context(_Recorder())
         yield

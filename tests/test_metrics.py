@@ -29,11 +29,11 @@ def evaluate_fixed_scores(scores, users, tmp_path):
     ids = pa.array(range(len(users))), pa.array(range(len(scores)))
     store = Store.write(tmp_path / "store", matrix, *ids, {"unknown_test_users": 0}, {})
     model = dist_iova.models.build(
-        dist_iova.models.configure(SMALL), open_catalogue(len(scores), "numba", "fp32", ALONE)
+        dist_iova.models.configure(SMALL), open_catalogue(store.summary, "numba", "fp32", ALONE)
     )
     model.initialise(0, torch.full((len(scores),), 0.5))
-    model.head.weight.values.zero_()
-    model.head.bias.values.copy_(torch.tensor(scores))
+    model.autoencoder.head.weight.values.zero_()
+    model.autoencoder.head.bias.values.copy_(torch.tensor(scores))
     return ranking.score_test_split(model, store, ALONE)
 
 

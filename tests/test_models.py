@@ -18,17 +18,19 @@ from dist_iova.ops.select import open_catalogue
 from dist_iova.training.phase import PhaseRunner
 from helpers import ALONE, SMALL, distance, rows_of, run_epoch, trainer_for, weights_of
 
-every_model = pytest.mark.parametrize("name", models.MODELS)
+both_models = pytest.mark.parametrize("name", ["iova", "mult-vae"])
 
 
 def build(settings, items=70):
-    model = models.build(models.configure(settings), open_catalogue(items, "numba", "fp32", ALONE))
+    model = models.build(
+        models.configure(settings), open_catalogue({"items": items, "users": 9, "train": 99}, "numba", "fp32", ALONE)
+    )
     model.initialise(0, torch.full((items,), 0.1))
     return model
 
 
 def batch_of(rows, model):
-    return Batch(rows, rows, 1 / rows.size, torch.tensor(1e3), torch.tensor(0), 0, model.catalogue.ops)
+    return Batch(rows, rows, rows.size, torch.tensor(1e3), torch.tensor(0), 0, model.catalogue.ops)
 
 
 def fit_discriminator(mean):
@@ -59,7 +61,7 @@ def test_the_discriminator_is_zero_between_equal_gaussians():
     assert figures["loss"] == pytest.approx(2 * math.log(2), abs=0.005)
 
 
-@every_model
+@both_models
 def test_one_step_matches_a_dense_float64_reference(name, store):
     rate, beta = 0.5, 0.7
     sgd = {"name": "sgd", "learning_rate": rate, "weight_decay": 0}
@@ -67,7 +69,7 @@ def test_one_step_matches_a_dense_float64_reference(name, store):
     trainer = trainer_for(SMALL | settings, store)
     before = {key: value.double().requires_grad_() for key, value in copy.deepcopy(trainer.model.state_dict()).items()}
     rows = next(trainer.feed.blocks([np.arange(10, 40)])).rows(TRAIN)
-    trainer.stepper.step(rows)
+    trainer.fitter.step(rows)
 
     def affine(inputs, layer):
         return inputs @ before[f"{layer}.weight"].T + before[f"{layer}.bias"]
@@ -94,7 +96,7 @@ def test_one_step_matches_a_dense_float64_reference(name, store):
         loss = (-(logits.log_softmax(1) * x).sum() + beta * kl) / 30
     loss.backward()
 
-    assert trainer.stepper.figures(reset=True)["autoencoder/loss"] == pytest.approx(loss.item(), rel=1e-5)
+    assert trainer.fitter.figures(reset=True)["autoencoder/loss"] == pytest.approx(loss.item(), rel=1e-5)
     keys, after = [key for key in before if key.startswith("autoencoder")], trainer.model.state_dict()
     gradients = {key: (before[key].detach() - after[key]) / rate for key in keys}
     assert distance(gradients, {key: before[key].grad for key in keys}) < 1e-4
@@ -129,14 +131,14 @@ def test_the_kl_weight_warms_up_by_epoch():
         assert figures["loss"] - figures["reconstruction"] == pytest.approx(weight * figures["kl0"], abs=1e-5)
 
 
-@every_model
+@both_models
 def test_an_empty_row_and_a_huge_variance_give_a_finite_loss(name):
     model = build(SMALL | {"model.name": name})
     model.autoencoder.encoder[-1].bias.data[12:] = 200
     assert model.evidence_bound(batch_of(rows_of([], [3]), model), {})["loss"].isfinite()
 
 
-@every_model
+@both_models
 def test_defaults_recover_planted_tastes(name, store, tmp_path):
     run = dist_iova.train(store, tmp_path, model=name, quiet=True)
     histories = {taste: list(range(taste, 50, 7))[::2] for taste in range(7)}
@@ -144,7 +146,7 @@ def test_defaults_recover_planted_tastes(name, store, tmp_path):
     assert Counter(row["item"] % 7 == row["user"] for row in rows)[True] >= 56  # of 70; chance gives 10
 
 
-@every_model
+@both_models
 def test_the_seed_decides_the_run_and_the_fast_path_matches_the_plain_one(name, store, tmp_path):
     def train(label, **changes):
         settings = SMALL | {f"train.{key}": value for key, value in changes.items()}

@@ -201,3 +201,32 @@ def test_offsets_and_pair_keys_do_not_overflow(tmp_path):
     items = np.where(np.arange(140_000) % 2, users, (users + 47_296) % 70_000)
     store = dist_iova.prepare(pa.table({"user": users, "item": items}), tmp_path / "out")
     assert events(store, EVERYTHING) == set(zip(users.tolist(), items.tolist(), strict=True))
+
+
+def ratings_of(store):
+    matrix, users, items = store.matrix, store.user_ids.to_pylist(), store.item_ids.to_pylist()
+    owner = np.repeat(np.arange(matrix.users), matrix.lengths(EVERYTHING))
+    entries = zip(owner, matrix.indices, matrix.ratings.tolist(), strict=True)
+    return {(users[user], items[item]): None if np.isnan(rating) else rating for user, item, rating in entries}
+
+
+@pytest.mark.parametrize("split", ["per-user", "held-out-users", "none"])
+def test_ratings_stay_with_their_events_through_filters_and_splits(split, tmp_path):
+    rng = np.random.default_rng(0)
+    user, item, rating = rng.integers(60, size=1500), rng.integers(40, size=1500), rng.integers(-1, 5, size=1500) / 2
+    log = pa.table({"user": user, "item": item, "stars": rating})
+    found = ratings_of(dist_iova.prepare(log, tmp_path, split=split, min_user=17, min_item=5))
+    assert 500 < len(found) < 1500
+    assert found == {(u, i): rating[(user == u) & (item == i)].max() for u, i in found}
+
+
+def test_a_rating_column_that_was_not_asked_for_is_kept_and_refuses_nothing(tmp_path):
+    (tmp_path / "log.csv").write_text('user;item;rating\na;x;"4,5"\na;y;good\nb;x;0\nb;y;\nb;y;1e99\n')
+    (tmp_path / "test.csv").write_text("user;item;rating\nc;x;1\nb;z;2\nb;x;5\na;w;3\n")
+    (tmp_path / "more.csv").write_text("user;item\nc;w\n")
+    store = dist_iova.prepare(
+        [tmp_path / "log.csv", tmp_path / "more.csv"], tmp_path / "data", test=tmp_path / "test.csv"
+    )
+    given = {("a", "x"): 4.5, ("a", "y"): None, ("b", "x"): 0, ("b", "y"): None, ("c", "w"): None}
+    assert ratings_of(store) == given | {("c", "x"): 1, ("a", "w"): 3}
+    assert store.summary["ratings"] == 4

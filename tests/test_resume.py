@@ -58,8 +58,8 @@ def test_ctrl_c_saves_first_and_the_run_goes_on_bit_for_bit(store, case, tmp_pat
     step, steps = Stepper.step, []
     stops = 5, 2 * STEPS_AN_EPOCH, len(wanted.metrics()) * STEPS_AN_EPOCH - 2
 
-    def interrupted(stepper, rows):
-        step(stepper, rows)
+    def interrupted(stepper, *arguments):
+        step(stepper, *arguments)
         steps.append(stepper.steps)
         if stepper.steps in stops:
             signal.raise_signal(signal.SIGINT)
@@ -167,7 +167,7 @@ def _go_on(group, store, folder, legs):
         trainer = trainer_for(FOUR | {"parallel.layout": layout}, store, group)
 
         def stop_signal(trainer=trainer, stop=stop):
-            return 15 * (group.rank == group.size - 1 and trainer.stepper.steps == stop)
+            return 15 * (group.rank == group.size - 1 and trainer.fitter.steps == stop)
 
         trainer.link = trainer.link._replace(stop_signal=stop_signal)
         with patch.object(pulse, "SECONDS_APART", 0):

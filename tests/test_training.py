@@ -77,7 +77,7 @@ def test_a_run_that_fails_later_keeps_its_earlier_best(store, run, tmp_path, fai
         if trainer.standing.epochs == 3 and failure is KeyboardInterrupt:
             raise failure
         if trainer.standing.epochs == 3:
-            trainer.model.head.weight.values[5] = torch.nan
+            trainer.model.autoencoder.head.weight.values[5] = torch.nan
         return epoch(trainer)
 
     monkeypatch.setattr(Trainer, "epoch", failing_in_the_fourth)

@@ -59,8 +59,11 @@ def test_every_kernel_compiles_for_sm_90():
         TINY_IOVA,
         TINY | {"model.name": "mult-vae", "train.stream": True},
         TINY_IOVA | {"train.head": "sampled", "train.negatives": 9},
+        {"model.name": "wmf", "model.factors": 3, "train.epochs": 1},
+        {"model.name": "cdae", "model.width": 3, "train.epochs": 1, "train.precision": "fp32"},
+        {"model.name": "ease"},
     ],
-    ids=["iova", "mult-vae-streamed", "sampled"],
+    ids=["iova", "mult-vae-streamed", "sampled", "wmf", "cdae", "ease"],
 )
 def test_training_matches_the_plain_path(tiny, settings, tmp_path):
     plain = train(tiny, tmp_path / "plain", settings | {"train.kernels": "plain", "train.device": "cpu"})
@@ -119,7 +122,7 @@ def test_offsets_past_two_to_the_31(monkeypatch):
     from helpers import rows_of
 
     monkeypatch.setattr(gpu, "TILE_ELEMENTS", 2**40)
-    rows = type(rows_of([0]))(*(tensor.cuda() for tensor in rows_of(*[[5, 2**20 - 1]] * 2050)))
+    rows = type(rows_of([0]))(*(tensor.cuda() for tensor in rows_of(*[[5, 2**20 - 1]] * 2050)[:2]))
     hidden, weights, bias = (torch.randn(shape, device="cuda") for shape in ((1, 8), (2**20, 8), (2**20,)))
     hidden, ops = hidden.repeat(2050, 1), FastOps(gpu)
     gradient = ops.head(hidden, Wide(weights), Wide(bias), rows, "multinomial", 1.0)[1]

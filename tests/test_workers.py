@@ -61,10 +61,10 @@ def _collectives(store, group, layout):
     with patch.object(phase.PhaseRunner, "backward", noting_phase), patch.multiple(dist, **counted):
         for block in trainer.feed.blocks([torch.arange(48).numpy()] * 3):
             steps.clear()
-            trainer.stepper.bytes_sent = 0
-            trainer.stepper.step(block.rows(TRAIN))
-    trunks = [sum(map(torch.numel, runner.parameters.values())) for runner in trainer.stepper.runners]
-    return steps, trunks, trainer.stepper.bytes_sent
+            trainer.fitter.bytes_sent = 0
+            trainer.fitter.step(block.rows(TRAIN))
+    trunks = [sum(map(torch.numel, runner.parameters.values())) for runner in trainer.fitter.runners]
+    return steps, trunks, trainer.fitter.bytes_sent
 
 
 def _early_stop_with_slow_saves(store, group, out):
@@ -103,8 +103,8 @@ def _largest_tensor(wide, group, out):
 
 def _tied_lists(store, group):
     model = trainer_for(SMALL | {"parallel.layout": "items"}, store, group).model
-    model.head.weight.values.zero_()
-    model.head.bias.fill((torch.arange(store.matrix.items) % 50 == 0).float())
+    model.autoencoder.head.weight.values.zero_()
+    model.autoencoder.head.bias.fill((torch.arange(store.matrix.items) % 50 == 0).float())
     seen = rows_of([50, 1])
     return model.rank(seen, seen, 7).items.tolist()
 
@@ -168,7 +168,7 @@ def test_same_weights_and_metrics(outcomes, case, layout, workers):
 
 def test_the_tolerance_is_far_below_what_other_noise_would_do(run, store):
     trainer = trainer_for(SMALL, store)
-    trainer.stepper._seed += 1
+    trainer.fitter._seed += 1
     for _ in range(run.best_epoch):
         run_epoch(trainer)
     assert distance(trainer.model.state_dict(), weights_of(run)) > 5 * TOLERANCE["bf16"]

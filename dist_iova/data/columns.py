@@ -1,7 +1,7 @@
 """How a log is to be read, and which of its columns hold what."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -65,12 +65,21 @@ class ColumnChooser:
             _usual(role, row) for role in ("user", "item")
         )
 
+    def _unasked_rating(self, names: Sequence[str], headed: bool, taken: Container[int]) -> dict[str, int]:
+        """Ratings are kept where the log plainly has them."""
+        old = self.earlier.get("rating", {})
+        found = (_named(old.get("name"), names) or _usual("rating", names)) if headed else [old.get("position", -1)]
+        return (
+            {"rating": found[0]} if len(found) == 1 and found[0] in range(len(names)) and found[0] not in taken else {}
+        )
+
     def choose(self, names: Sequence[str], headed: bool, source: str) -> Layout:
         """`names` is the header or, without one, the first row."""
         places = {role: self._locate(role, names, headed, source) for role in self.roles}
         if len(set(places.values())) < len(places):
             chosen = ", ".join(f"--{role} is column {place}" for role, place in places.items())
             raise InputError(f"{source}: {chosen}. Give each a column of its own.")
+        places = self._unasked_rating(names, headed, places.values()) | places
         return {role: {"position": place, "name": names[place] if headed else None} for role, place in places.items()}
 
     def _locate(self, role: str, names: Sequence[str], headed: bool, source: str) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -19,14 +20,17 @@ WINDOW_ENTRIES = 1 << 22
 
 
 class Feed:
-    def __init__(self, matrix: Matrix, device: torch.device, stream: bool | str = "auto") -> None:
-        self.matrix, self.device = matrix, device
+    def __init__(
+        self, matrix: Matrix, device: torch.device, stream: bool | str = "auto", *, ratings: bool = False
+    ) -> None:
+        self.matrix, self.device = matrix if ratings else replace(matrix, ratings=None), device
         if stream == "auto":
             on_gpu = device.type == "cuda"
             stream = on_gpu and matrix.indices.nbytes > RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]
         self.streaming = bool(stream)
         # On a CPU, `to` returns the mapped array itself.
         self._items = torch.from_numpy(matrix.indices[:0] if stream else matrix.indices).to(device)
+        self._ratings = None if stream else self._ratings_of(self.matrix)
 
     def blocks(self, batches: Sequence[Users]) -> Iterator[Block]:
         """A block for each batch. Its items are valid until the next block is asked for."""
@@ -41,7 +45,10 @@ class Feed:
     def _split(self, users: Tensor, bounds: Tensor, batches: Sequence[Users]) -> Iterator[Block]:
         users, bounds = users.to(self.device, non_blocking=True), bounds.to(self.device, non_blocking=True)
         for start, stop in pairwise(np.cumsum([0, *map(len, batches)]).tolist()):
-            yield Block(self._items, users[start:stop], bounds[start:stop])
+            yield Block(self._items, users[start:stop], bounds[start:stop], self._ratings)
+
+    def _ratings_of(self, matrix: Matrix) -> Tensor | None:
+        return None if matrix.ratings is None else torch.from_numpy(matrix.ratings).to(self.device)
 
     def _stream(self, batches: Sequence[Users]) -> Iterator[Block]:
         lengths = self.matrix.lengths(EVERYTHING)
@@ -55,17 +62,18 @@ class Feed:
         with ThreadPoolExecutor(1) as pool:
             ahead = pool.submit(self._gather, windows[0])
             for number, window in enumerate(windows, 1):
-                items, users, bounds = ahead.result()
+                rows, (items, users, bounds) = ahead.result()
+                self._ratings = self._ratings_of(rows)
                 if number < len(windows):
                     ahead = pool.submit(self._gather, windows[number])
                 self._items[: len(items)].copy_(items, non_blocking=True)
                 yield from self._split(users, bounds, window)
 
-    def _gather(self, window: Sequence[Users]) -> list[Tensor]:
+    def _gather(self, window: Sequence[Users]) -> tuple[Matrix, list[Tensor]]:
         users = np.concatenate(window)
         rows = self.matrix.take(users)
         tensors = [torch.from_numpy(array) for array in (rows.indices, users, rows.bounds(np.arange(len(users))))]
         if self.device.type != "cuda":
-            return tensors
+            return rows, tensors
         with torch.cuda.device(self.device):
-            return [tensor.pin_memory() for tensor in tensors]
+            return rows, [tensor.pin_memory() for tensor in tensors]

@@ -24,7 +24,7 @@ _EXACT_BELOW = {"FLOAT": 2**24, "DOUBLE": 2**53}
 class Log:
     """Ids are in order of length, then text, so the order of the rows and the type of the file change nothing."""
 
-    matrix: sp.csr_array
+    matrix: sp.csr_array  # of ratings if there are any, and else boolean
     user_ids: pa.Array
     item_ids: pa.Array
     dropped: dict[str, int]  # rows, by cause
@@ -39,12 +39,12 @@ def read_log(sources: Any, chooser: ColumnChooser) -> Log:
         settings = {"memory_limit": MEMORY_LIMIT, "temp_directory": spill, "preserve_insertion_order": "false"}
         with duckdb.connect(config={**settings, "autoinstall_known_extensions": "false"}) as database:
             database.execute("SET enable_progress_bar = false")
-            database.execute("CREATE TABLE events (user VARCHAR, item VARCHAR, liked BOOLEAN)")
+            database.execute("CREATE TABLE events (user VARCHAR, item VARCHAR, liked BOOLEAN, rating FLOAT)")
             opened, id_types = [], []
             for given in sources:
                 with explained(describe(given)):
                     opened.append(open_source(database, given, chooser, Path(spill)))
-                    id_types.append(_load(database, opened[-1], describe(given), chooser.options.min_rating))
+                    id_types.append(_load(database, opened[-1], describe(given), chooser))
             log = _index(database, opened[0].layout, *zip(*id_types, strict=True))
             if chooser.options.trim is None and not all(source.exact for source in opened):
                 _refuse_stray_spaces(database, ", ".join(map(describe, sources)))
@@ -61,16 +61,20 @@ def _refuse_stray_spaces(database: duckdb.DuckDBPyConnection, name: str) -> None
             )
 
 
-def _load(database: duckdb.DuckDBPyConnection, source: Source, name: str, min_rating: float | None) -> tuple[str, str]:
+def _load(database: duckdb.DuckDBPyConnection, source: Source, name: str, chooser: ColumnChooser) -> tuple[str, str]:
     """Add a source's rows to `events`, and return the types of its user and item columns."""
     types = {row[0]: row[1] for row in database.execute(f"DESCRIBE {source.query}", source.parameters).fetchall()}
     user, item = (_id(role, types[f"{role}_cell"]) for role in ("user", "item"))
-    liked = "true"
+    min_rating, liked, rating = chooser.options.min_rating, "true", "NULL"
+    if "rating_cell" in types:
+        rating = _rating(types["rating_cell"], asked="rating" in chooser.roles)
     if min_rating is not None:
         # A float32 3.6 is below the float64 3.6.
         precision = "FLOAT" if types["rating_cell"] == "FLOAT" else "DOUBLE"
-        liked = f"{_rating(types['rating_cell'])} >= '{min_rating!r}'::{precision}"
-    query = f"INSERT INTO events SELECT {user}, {item}, {liked} FROM ({source.query})"
+        liked = f"rating >= '{min_rating!r}'::{precision}"
+    cells = f"SELECT {user} AS user, {item} AS item, {rating} AS rating FROM ({source.query})"
+    kept_rating = "CASE WHEN isfinite(try_cast(rating AS FLOAT)) THEN rating END"
+    query = f"INSERT INTO events SELECT cells.user, item, {liked}, {kept_rating} FROM ({cells}) AS cells"
     if database.execute(query, source.parameters).fetchall() == [(0,)]:
         raise InputError(f"{name} has no events. Give a log with a row for each event.")
     return types["user_cell"], types["item_cell"]
@@ -87,18 +91,18 @@ def _id(role: str, kind: str) -> str:
                     ELSE {refusal} END"""
 
 
-def _rating(kind: str) -> str:
-    """The rating as a number, or NULL where there is none."""
+def _rating(kind: str, *, asked: bool) -> str:
+    """The rating as a number, or NULL where there is none. A column that nobody asked for is never refused."""
     cell = "rating_cell"
     if kind != "VARCHAR":
-        return f"nullif({cell}::DOUBLE, 'NaN')"
+        return f"nullif({'cast' if asked else 'try_cast'}({cell} AS DOUBLE), 'NaN')"
     refusal = f"error('it has the rating \"' || {cell} || '\", which is not a number; give a number or --rating')"
     # One or two digits after a comma can only be decimals. Three could be thousands, and are refused.
     return rf"""nullif(coalesce(
         try_cast({cell} AS DOUBLE),
         CASE WHEN {cell} IS NULL OR upper(trim({cell})) IN ('', 'NA', 'N/A', '#N/A', 'NULL', 'NONE', '\N') THEN NULL
              WHEN regexp_full_match({cell}, '\s*-?\d+,\d\d?\s*') THEN replace({cell}, ',', '.')::DOUBLE
-             ELSE {refusal} END), 'NaN')"""
+             ELSE {refusal if asked else "NULL"} END), 'NaN')"""
 
 
 def _arrow_type(types: Sequence[str]) -> pa.DataType:
@@ -122,13 +126,22 @@ def _index(
         column = database.sql(f"SELECT id FROM {role}s ORDER BY code").to_arrow_table()["id"]
         ids.append(column.combine_chunks().cast(_arrow_type(types)))
 
+    # Ratings that are all alike say no more than the events do.
+    rated = database.execute("SELECT min(rating) < max(rating) FROM events WHERE liked").fetchall()[0][0]
     pairs, done = np.empty((2, counts.get("kept", 0)), np.int32), 0
+    values = np.ones(pairs.shape[1], np.float32 if rated else bool)
     coded = database.sql("""
-        SELECT users.code, items.code FROM events JOIN users ON events.user = users.id JOIN items ON item = items.id
-        WHERE liked""")
+        SELECT users.code, items.code, rating
+        FROM events JOIN users ON events.user = users.id JOIN items ON item = items.id WHERE liked""")
     for chunk in coded.to_arrow_reader():
-        pairs[:, done : done + len(chunk)] = [column.to_numpy() for column in chunk.columns]
+        pairs[:, done : done + len(chunk)] = [column.to_numpy() for column in chunk.columns[:2]]
+        if rated:
+            values[done : done + len(chunk)] = chunk.columns[2].to_numpy(zero_copy_only=False)
         done += len(chunk)
-    matrix = sp.csr_array((np.ones(done, bool), (pairs[0], pairs[1])), shape=(len(ids[0]), len(ids[1])))
+    matrix = sp.csr_array((values, (pairs[0], pairs[1])), shape=(len(ids[0]), len(ids[1])))
+    if rated and matrix.nnz < done:  # scipy has added up the repeats; the greatest should stand
+        places = sp.csr_array((np.arange(matrix.nnz), matrix.indices, matrix.indptr), matrix.shape)[pairs[0], pairs[1]]
+        matrix.data[:] = np.nan
+        np.fmax.at(matrix.data, places, values)
     dropped = {name: counts.get(name, 0) for name in ("no_id", "no_rating", "below_min_rating")}
     return Log(matrix, ids[0], ids[1], {**dropped, "duplicate": done - matrix.nnz}, layout)

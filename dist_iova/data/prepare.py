@@ -6,13 +6,13 @@ import numpy as np
 import pyarrow as pa
 import scipy.sparse as sp
 from numpy.typing import NDArray
-from pydantic import NonNegativeInt
+from pydantic import NonNegativeInt, PositiveInt
 
 from dist_iova.config import Seed
 from dist_iova.data.columns import ColumnChooser, Layout, LogOptions
 from dist_iova.data.ids import positions
 from dist_iova.data.logs import Log, read_log
-from dist_iova.data.split import k_core, split
+from dist_iova.data.split import MOST_HELD_OUT_USERS, k_core, split, split_by_user
 from dist_iova.data.store import Store
 from dist_iova.errors import InputError
 from dist_iova.files import Location, require_vacant
@@ -21,7 +21,8 @@ from dist_iova.files import Location, require_vacant
 class PrepareOptions(LogOptions):
     min_user: NonNegativeInt = 1
     min_item: NonNegativeInt = 1
-    split: Literal["per-user", "none"] = "per-user"
+    split: Literal["per-user", "held-out-users", "none"] = "per-user"
+    held_out_users: PositiveInt | None = None
     seed: Seed = 0
 
 
@@ -36,6 +37,11 @@ def prepare_store(
     sources: Any, out: Location, options: PrepareOptions, test: Any = None, earlier: Layout | None = None
 ) -> Store:
     require_vacant(out, folder=True)
+    by_user = options.split == "held-out-users"
+    if by_user and test is not None:
+        raise InputError("--test gives test events, but --split held-out-users draws test users. Give one of them.")
+    if options.held_out_users and not by_user:
+        raise InputError(f"--held-out-users is given, but --split is {options.split}. Add --split held-out-users.")
     log = read_log(sources, ColumnChooser(options, earlier or {}))
     kept, users, items = k_core(log.matrix, options.min_user, options.min_item)
     dropped = {**log.dropped, "below_min_user_or_item": log.matrix.nnz - kept.nnz}
@@ -47,9 +53,22 @@ def prepare_store(
         given = _align_test(read_log(test, ColumnChooser(options, log.layout)), log, kept, user_ids, item_ids)
         dropped |= given.dropped
 
-    matrix = split(kept, options.split == "per-user", options.seed, given.matrix if given else None)
+    if by_user:
+        matrix, items = split_by_user(kept, _held_out_count(options, len(users)), options.seed)
+        item_ids, dropped["item_of_no_training_user"] = item_ids.take(items), kept.nnz - len(matrix.indices)
+    else:
+        matrix = split(kept, options.split == "per-user", options.seed, given.matrix if given else None)
     notes = {"split": options.split, "unknown_test_users": given.unknown_users if given else 0, "dropped": dropped}
     return Store.write(out, matrix, user_ids, item_ids, notes, log.layout, given.unreachable if given else None)
+
+
+def _held_out_count(options: PrepareOptions, users: int) -> int:
+    count = options.held_out_users or min(max(users // 10, 1), MOST_HELD_OUT_USERS)
+    if 2 * count >= users:
+        raise InputError(
+            f"Holding out 2 × {count:,} of {users:,} users leaves none to train on. Lower --held-out-users."
+        )
+    return count
 
 
 def _nothing_left(dropped: dict[str, int], options: PrepareOptions) -> str:
@@ -71,10 +90,12 @@ def _align_test(test: Log, log: Log, kept: sp.csr_array, user_ids: pa.Array, ite
     new_item = positions(test.item_ids, log.item_ids)[entries.col] < 0
     filtered = ((user < 0) & ~new_user) | ((item < 0) & ~new_item)
     known, no_list, missed = (user >= 0) & (item >= 0), new_user & ~filtered, new_item & (user >= 0)
-    pairs = sp.csr_array((np.ones(known.sum(), bool), (user[known], item[known])), shape=kept.shape)
-    fresh = pairs > kept
+    inputs = sp.csr_array((np.ones(kept.nnz, bool), kept.indices, kept.indptr), kept.shape)
+    new = known.copy()
+    new[known] = ~inputs[user[known], item[known]] if known.any() else False
+    fresh = sp.csr_array((entries.data[new], (user[new], item[new])), shape=kept.shape)
     causes = {"filtered": filtered.sum(), "unknown_user": no_list.sum(), "unknown_item": missed.sum()}
-    causes = {**test.dropped, **causes, "also_in_input": pairs.nnz - fresh.nnz}
+    causes = {**test.dropped, **causes, "also_in_input": known.sum() - fresh.nnz}
     if not fresh.nnz:
         found = ", ".join(f"{count:,} {cause}" for cause, count in causes.items() if count)
         raise InputError(f"--test leaves no event to score ({found}). Give new events of the input's users and items.")

@@ -11,13 +11,14 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from dist_iova.data.ids import ITEMS_FILE, USERS_FILE, read_ids, write_ids
-from dist_iova.data.matrix import TEST, TRAIN, VALIDATION, Matrix
+from dist_iova.data.matrix import TEST, VALIDATION, Matrix
 from dist_iova.data.mirror import mirrored
 from dist_iova.errors import InputError
 from dist_iova.files import Address, Location, locate, read_manifest, reading, sha256, staged_folder, write_manifest
 
 VERSION = 1
 _OFFSETS_FILE, _INDICES_FILE, _UNREACHABLE_FILE = "offsets.npy", "indices.npy", "unreachable.npy"
+_RATINGS_FILE, _TRAINED_FILE = "ratings.npy", "trained.npy"
 
 
 @dataclass(frozen=True)
@@ -44,14 +45,27 @@ class Store:
         unreachable: NDArray[np.int64] | None = None,
     ) -> "Store":
         """`notes` join the matrix's own counts in the summary."""
-        parts = {"train": TRAIN, "validation": VALIDATION, "test": TEST}
         summary = {"users": matrix.users, "items": matrix.items, "interactions": len(matrix.indices)}
-        summary |= {name: int(matrix.lengths(part).sum()) for name, part in parts.items()} | notes
+        parts = {
+            "train": matrix.training_lengths(),
+            "validation": matrix.lengths(VALIDATION),
+            "test": matrix.lengths(TEST),
+        }
+        summary |= {name: int(lengths.sum()) for name, lengths in parts.items()}
+        summary["training_users"] = len(matrix.training_users())
+        summary["ratings"] = 0 if matrix.ratings is None else int(np.isfinite(matrix.ratings).sum())
+        summary |= notes
+        arrays: dict[str, NDArray[Any] | None] = {
+            _OFFSETS_FILE: matrix.offsets,
+            _INDICES_FILE: matrix.indices,
+            _RATINGS_FILE: matrix.ratings,
+            _TRAINED_FILE: matrix.trained,
+            _UNREACHABLE_FILE: unreachable,
+        }
         with staged_folder(path) as folder:
-            np.save(folder / _OFFSETS_FILE, matrix.offsets)
-            np.save(folder / _INDICES_FILE, matrix.indices)
-            if unreachable is not None:
-                np.save(folder / _UNREACHABLE_FILE, unreachable)
+            for name, array in arrays.items():
+                if array is not None:
+                    np.save(folder / name, array)
             write_ids(folder / USERS_FILE, user_ids)
             write_ids(folder / ITEMS_FILE, item_ids)
             fingerprints = {file.name: sha256(file) for file in sorted(folder.iterdir())}
@@ -99,7 +113,8 @@ class Store:
 
     @cached_property
     def matrix(self) -> Matrix:
-        return Matrix(self._map(_OFFSETS_FILE), self._map(_INDICES_FILE), self.summary["items"])
+        optional = (self._map(name) if name in self.fingerprints else None for name in (_RATINGS_FILE, _TRAINED_FILE))
+        return Matrix(self._map(_OFFSETS_FILE), self._map(_INDICES_FILE), self.summary["items"], *optional)
 
     @cached_property
     def unreachable(self) -> NDArray[np.int64] | None:

@@ -18,6 +18,7 @@ class Tally:
         self._k = torch.tensor(cutoffs, device=device)
         self._gains = 1 / torch.arange(2, self.depth + 2, dtype=torch.float64, device=device).log2()
         self._sums = self._gains.new_zeros(len(USER_METRICS), len(cutoffs))
+        self._errors = self._gains.new_zeros(2)  # their count, and their sum of squares
         # The last column takes the -1 of a short list.
         self._listed = torch.zeros(len(cutoffs), items + 1, dtype=torch.int32, device=device)
 
@@ -33,11 +34,16 @@ class Tally:
         for listed, k in zip(self._listed, self.cutoffs, strict=True):
             listed[lists[:, :k]] = 1
 
+    def add_errors(self, errors: Tensor) -> None:
+        """Of predicted ratings. NaN is an event with no rating."""
+        self._errors += torch.stack([(~errors.isnan()).sum(), errors.double().square().nansum()])
+
     def means(self, users: int, group: Group) -> dict[str, float]:
         """Over `users` users of all workers; one who was never added scores 0."""
         coverage = group.sum(self._listed)[:, :-1].bool().double().mean(1)
         table = torch.cat([group.sum(self._sums) / users, coverage[None]]).tolist()
-        return {
+        rated, squares = group.sum(self._errors).tolist()
+        return ({"rmse": (squares / rated) ** 0.5} if rated else {}) | {
             f"{name}@{k}": value
             for name, values in zip((*USER_METRICS, "coverage"), table, strict=True)
             for k, value in zip(self.cutoffs, values, strict=True)

@@ -23,12 +23,13 @@ def block_size(device: torch.device, k: int) -> int:
 
 
 def ranked_blocks(
-    model: Model, feed: Feed, users: Users, reads: Parts, hides: Parts, k: int, group: Group
+    model: Model, feed: Feed, users: Users, reads: Parts, hides: Parts, k: int, group: Group, *, strangers: bool = False
 ) -> Iterator[tuple[Block, Ranking]]:
     """This worker's users in each round, with their lists. By round and then by rank, they are `users` in order."""
     owners = model.catalogue.owners
     for block in feed.blocks(group.replicas(owners).deal(users, block_size(group.device, k))):
-        yield block.take(owners.share(len(block.users))), model.rank(block.rows(reads), block.rows(hides), k)
+        history = block.rows(reads).of_strangers() if strangers else block.rows(reads)
+        yield block.take(owners.share(len(block.users))), model.rank(history, block.rows(hides), k)
 
 
 def tally_lists(
@@ -39,12 +40,17 @@ def tally_lists(
     missed = None if unreachable is None else torch.from_numpy(unreachable).to(group.device)
     for block, ranking in ranked_blocks(model, feed, users, TRAIN, Parts(0, held_out.start), tally.depth, group):
         tally.add(ranking.items, block.rows(held_out), 0 if missed is None else missed[block.users])
+        if model.predicts_ratings:
+            row, item, ratings = block.rows(held_out).valued_entries()
+            tally.add_errors(model.predict(block.rows(TRAIN), row, item) - ratings)
     return tally
 
 
 def score_test_split(model: Model, store: Store, group: Group) -> dict[str, float]:
     sizes = store.matrix.lengths(TEST)
     users = np.flatnonzero(sizes if store.unreachable is None else sizes + store.unreachable)
-    tally = tally_lists(model, Feed(store.matrix, group.device), users, TEST, group, store.unreachable)
+    tally = tally_lists(
+        model, Feed(store.matrix, group.device, ratings=model.reads_ratings), users, TEST, group, store.unreachable
+    )
     counted = len(users) + store.summary["unknown_test_users"]
     return {"users": counted, "skipped_users": store.matrix.users - len(users), **tally.means(counted, group)}

@@ -13,7 +13,7 @@ from dist_iova.data.columns import ColumnChooser, LogOptions
 from dist_iova.data.ids import as_text, positions
 from dist_iova.data.matrix import EVERYTHING, Matrix
 from dist_iova.errors import InputError
-from dist_iova.inference.serve import check_k, ranked_tables
+from dist_iova.inference.serve import check_k, ranked_tables, require_serves_strangers
 from dist_iova.parallel.group import Group
 from dist_iova.runs.folder import RunFolder
 
@@ -32,6 +32,7 @@ class Recommender:
         log as `prepare` takes it. Items that the run does not know are passed over.
         """
         check_k(k)
+        require_serves_strangers(self.run)
         if isinstance(histories, list | tuple):
             histories = dict(enumerate(histories))
         user_ids, matrix = self._from_lists(histories) if isinstance(histories, Mapping) else self._from_log(histories)
@@ -41,7 +42,8 @@ class Recommender:
             log.warning(
                 "%d of %d histories hold no known item, and get the list of an empty one.", unknown, matrix.users
             )
-        return pa.concat_tables(ranked_tables(self.model, matrix, user_ids, self.run.item_ids, k, self._group))
+        item_ids = self.run.item_ids
+        return pa.concat_tables(ranked_tables(self.model, matrix, user_ids, item_ids, k, self._group, strangers=True))
 
     @cached_property
     def _item_index(self) -> dict[str, int]:
@@ -65,11 +67,10 @@ class Recommender:
 
     def _from_log(self, source: Any) -> tuple[pa.Array, Matrix]:
         from dist_iova.data.logs import read_log
+        from dist_iova.data.split import split
 
         events, item_ids = read_log(source, ColumnChooser(LogOptions(), self.run.data["columns"])), self.run.item_ids
-        matrix = Matrix.from_lengths(
-            np.diff(events.matrix.indptr)[:, None], events.matrix.indices, len(events.item_ids)
-        )
+        matrix = split(events.matrix, hold_out=False, seed=0)
         return events.user_ids, matrix.renumbered(positions(events.item_ids, item_ids), len(item_ids))
 
 

@@ -20,7 +20,7 @@ from dist_iova.ops.interface import Ranking
 from dist_iova.parallel.group import Group
 from dist_iova.parallel.memory import least_capacity
 from dist_iova.runs.folder import RunFolder
-from dist_iova.training.planning import LAYOUTS, Shape
+from dist_iova.training.planning import LAYOUTS, Planner
 
 
 def check_k(k: int) -> None:
@@ -33,13 +33,26 @@ def check_layout(layout: str) -> None:
         raise InputError(f"--layout is {layout!r}. Give auto, users or items.")
 
 
+def require_serves_strangers(run: RunFolder) -> None:
+    name = run.config["model"]["name"]
+    if not models.find(name).serves_strangers:
+        raise InputError(
+            f"The model {name} learns a vector for each training user, and cannot rank from a history. "
+            "Serve the run's own users, or train a model that can, such as iova or wmf."
+        )
+
+
 def ranked_tables(
-    model: Model, matrix: Matrix, user_ids: pa.Array, item_ids: pa.Array, k: int, group: Group
+    model: Model, matrix: Matrix, user_ids: pa.Array, item_ids: pa.Array, k: int, group: Group, *, strangers: bool
 ) -> Iterator[pa.Table]:
     """On the leader, the lists in order of user. Each reads, and leaves out, all of its user's items."""
     k = min(k, matrix.items)
-    feed, longest = Feed(matrix, group.device), -(-block_size(group.device, k) // model.catalogue.owners.size)
-    for block, ranking in ranked_blocks(model, feed, np.arange(matrix.users), EVERYTHING, EVERYTHING, k, group):
+    feed, longest = (
+        Feed(matrix, group.device, ratings=model.reads_ratings),
+        -(-block_size(group.device, k) // model.catalogue.owners.size),
+    )
+    everyone = np.arange(matrix.users)
+    for block, ranking in ranked_blocks(model, feed, everyone, EVERYTHING, EVERYTHING, k, group, strangers=strangers):
         users, *lists = (group.gather(tensor, longest) for tensor in (block.users, *ranking))
         if group.leads:
             yield as_table(Ranking(*lists), users.cpu().numpy(), user_ids, item_ids)
@@ -47,15 +60,23 @@ def ranked_tables(
 
 def load_for_ranking(run: RunFolder, layout: str, group: Group) -> Model:
     """`users` exchanges nothing, so `auto` takes it unless the weights would fill half of a worker."""
-    if layout == "auto" and group.size > 1:
-        weights = 4 * run.data["summary"]["items"] * Shape.of(models.configure(run.config)).per_item
-        layout = "users" if weights <= least_capacity(group) / 2 else "items"
+    if group.size > 1:
+        planner = Planner(models.configure(run.config), run.data["summary"])
+        if layout == "items" and not planner.can_slice:
+            raise InputError(
+                f"--layout is 'items', but {run.config['model']['name']} holds the whole catalogue. Use users."
+            )
+        if layout == "auto":
+            fits = planner.weight_bytes("users", 1) <= least_capacity(group) / 2
+            layout = "users" if fits or not planner.can_slice else "items"
     return run.load_model(group.owners(layout))
 
 
 def write_lists(run: RunFolder, model: Model, store: Store, out: Location, k: int, group: Group) -> dict[str, int]:
     matrix, user_ids, item_ids = store.matrix, store.user_ids, run.item_ids
-    if store.hash != run.data["hash"]:
+    strangers = store.hash != run.data["hash"]
+    if strangers:
+        require_serves_strangers(run)
         matrix = matrix.renumbered(positions(store.item_ids, item_ids), len(item_ids))
         if not len(matrix.indices):
             raise InputError(
@@ -71,7 +92,7 @@ def write_lists(run: RunFolder, model: Model, store: Store, out: Location, k: in
     if out.suffix.lower() == ".csv":
         (user_ids, item_ids), escaped = zip(*map(as_spreadsheet_text, (user_ids, item_ids)), strict=True)
         summary["escaped_ids"] = sum(escaped)
-    tables = ranked_tables(model, matrix, user_ids, item_ids, k, group)
+    tables = ranked_tables(model, matrix, user_ids, item_ids, k, group, strangers=strangers)
     if not group.leads:
         deque(tables, maxlen=0)
         return summary

@@ -1,28 +1,73 @@
 """One file a model. To add one, write its file and list it in `MODELS`."""
 
+import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
 from dist_iova.config import Config, flatten, override
 from dist_iova.errors import InputError
 from dist_iova.models.base import Model
-from dist_iova.models.iova import Iova
+from dist_iova.models.bpr import Bpr
+from dist_iova.models.cdae import Cdae
+from dist_iova.models.ease import Ease
+from dist_iova.models.enmf import Enmf
+from dist_iova.models.evcf import Evcf
+from dist_iova.models.iova import VARIANTS, Iova
+from dist_iova.models.knn import ItemKnn, UserKnn
+from dist_iova.models.macridvae import MacridVae
+from dist_iova.models.mf import Mf
+from dist_iova.models.mult_dae import MultDae
 from dist_iova.models.mult_vae import MultVae
+from dist_iova.models.neumf import NeuMf
+from dist_iova.models.pop import Pop
+from dist_iova.models.recvae import RecVae
+from dist_iova.models.wmf import Wmf
 from dist_iova.ops.layers import Catalogue
 
-MODELS: dict[str, type[Model]] = {"iova": Iova, "mult-vae": MultVae}
+MODELS: dict[str, type[Model]] = {
+    "iova": Iova,
+    **dict.fromkeys(VARIANTS, Iova),
+    "mult-vae": MultVae,
+    "mult-dae": MultDae,
+    "cdae": Cdae,
+    "recvae": RecVae,
+    "macridvae": MacridVae,
+    "evcf": Evcf,
+    "wmf": Wmf,
+    "bpr": Bpr,
+    "enmf": Enmf,
+    "neumf": NeuMf,
+    "mf": Mf,
+    "pop": Pop,
+    "item-knn": ItemKnn,
+    "user-knn": UserKnn,
+    "ease": Ease,
+}
 DEFAULT_MODEL = "iova"
+
+
+def find(name: str) -> type[Model]:
+    """A model of this package or, as `module:Class`, of the user's."""
+    if name in MODELS:
+        return MODELS[name]
+    if ":" not in name:
+        raise InputError(f"Unknown model {name!r}. Choose one of: {', '.join(MODELS)}; or give module:Class.")
+    try:
+        found = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(f"The model {name!r} cannot be imported ({error}). Put its folder on PYTHONPATH.") from None
+    if not (isinstance(found, type) and issubclass(found, Model)):
+        raise InputError(f"The model {name!r} is not a subclass of dist_iova.models.base.Model.")
+    return found
 
 
 def configure(changes: Mapping[str, Any]) -> Config:
     """The defaults of the model that `changes` names, with `changes` applied."""
-    name = dict(flatten(changes)).get("model.name", DEFAULT_MODEL)
-    if str(name) not in MODELS:
-        raise InputError(f"Unknown model {name!r}. Choose one of: {', '.join(MODELS)}.")
-    settings = MODELS[name].Settings
-    return override(Config[settings](model=settings(name=name)), changes)  # type: ignore[valid-type]
+    name = str(dict(flatten(changes)).get("model.name", DEFAULT_MODEL))
+    settings = find(name).Settings
+    return override(Config[settings](model=settings(name=name, **VARIANTS.get(name, {}))), changes)  # type: ignore[valid-type]
 
 
 def build(config: Config, catalogue: Catalogue) -> Model:
     """A model whose weights are yet to be initialised or loaded."""
-    return MODELS[config.model.name](config.model, catalogue).to(catalogue.device)
+    return find(config.model.name)(config.model, catalogue).to(catalogue.device)

@@ -1,9 +1,9 @@
-"""What a model declares. It knows nothing of workers, devices, files or the training rows."""
+"""What a model declares. It knows nothing of workers, devices or files, and keeps no training rows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from dist_iova.ops.batch import Batch
 from dist_iova.ops.interface import Ranking
 from dist_iova.ops.layers import Catalogue, Head, Table
 from dist_iova.ops.precision import tensor_cores
+from dist_iova.ops.user_table import UserTable
 
 Figures = dict[str, Tensor]
 """`loss`, which is minimised, and whatever else should be logged: each a `Batch.mean`."""
@@ -32,25 +33,34 @@ class Phase:
     optimizer: OptimizerSettings
     every: int = 1
     repeats: int = 1
+    passes: Container[int] | None = None  # of an epoch's passes over the users, counted from 0; None is all
+
+    def is_due(self, step: int, in_pass: int) -> bool:
+        return step % self.every == 0 and (self.passes is None or in_pass in self.passes)
 
 
 class Model(nn.Module, ABC):
-    Settings: ClassVar[type[ModelSettings]]
+    Settings: ClassVar[type[ModelSettings]] = ModelSettings
+    fused: ClassVar[bool] = False  # only `Bag`s and a `Head` touch the catalogue: it can be sliced, sampled and graphed
+    serves_strangers: ClassVar[bool] = True  # whether it ranks for users that it was not trained on
+    predicts_ratings: ClassVar[bool] = False
+    head: Head
 
-    def __init__(self, settings: ModelSettings, catalogue: Catalogue) -> None:
+    def __init__(self, settings: Any, catalogue: Catalogue) -> None:
         super().__init__()
-        self.catalogue = catalogue
+        self.settings, self.catalogue, self.ops = settings, catalogue, catalogue.ops
 
     @property
-    @abstractmethod
-    def head(self) -> Head: ...
+    def reads_ratings(self) -> bool:
+        return self.predicts_ratings
 
-    @abstractmethod
-    def phases(self) -> list[Phase]: ...
+    def training_defaults(self) -> dict[str, Any]:
+        """What `auto` means in the `train` settings, where this model differs."""
+        return {}
 
-    @abstractmethod
-    def embed(self, history: Rows) -> Tensor:
-        """The head's input for scoring, with no dropout and no noise."""
+    def scratch_values(self, rows: int) -> int:
+        """The float32 values that a batch of `rows` users needs, beyond its layers' outputs."""
+        return 0
 
     @torch.no_grad()
     def initialise(self, seed: int, frequencies: Tensor) -> None:
@@ -59,13 +69,71 @@ class Model(nn.Module, ABC):
         for name, module in self.named_modules():
             if isinstance(module, nn.Linear):
                 module.weight.copy_(nn.init.xavier_uniform_(torch.empty(module.weight.shape), generator=generator))
-                module.bias.zero_()
-            elif isinstance(module, Table) and module.values.dim() == 2:
+                if module.bias is not None:
+                    module.bias.zero_()
+            elif isinstance(module, Table | UserTable):
                 module.fill_glorot(seed, name)
-        self.head.bias.fill(frequencies.logit() if self.head.likelihood == "bernoulli" else frequencies.log())
+        for module in self.modules():
+            if isinstance(module, Head):
+                module.start_at(frequencies)
+
+    def embed(self, history: Rows) -> Tensor:
+        """The head's input for scoring, with no dropout and no noise."""
+        raise NotImplementedError
+
+    def lists(self, history: Rows, seen: Rows, k: int) -> Ranking:
+        """Overridden where scores are not a head's."""
+        return self.head.top_k(self.embed(history), seen, k)
+
+    def predict(self, history: Rows, row: Tensor, item: Tensor) -> Tensor:
+        """A rating for each pair, if `predicts_ratings`."""
+        raise NotImplementedError
 
     @torch.no_grad()
     def rank(self, history: Rows, seen: Rows, k: int) -> Ranking:
         """All owners of the catalogue give the same rows, and each gets its share of the lists."""
         with tensor_cores(self.catalogue.precision == "bf16"):
-            return self.head.top_k(self.embed(history), seen, k)
+            return self.lists(history, seen, k)
+
+
+class Trained(Model):
+    """Fitted by gradient steps on batches of users."""
+
+    @property
+    def passes(self) -> int:
+        """Over the users, in one epoch."""
+        return 1
+
+    @abstractmethod
+    def phases(self) -> list[Phase]: ...
+
+    def begin_epoch(self) -> None:
+        pass
+
+
+class TrainingRows(Protocol):
+    """What a solved model is lent."""
+
+    rows: Rows  # packed; a user who is held out has an empty one
+    validated: bool
+
+    def counts(self) -> Tensor:
+        """How many of the rows have each item."""
+
+    def split(self, count: int, work: Callable[[slice], Tensor], at_once: int) -> Tensor:
+        """`work`'s rows for all of `range(count)`, found at most `at_once` at a time, wherever there is room."""
+
+
+class Solved(Model):
+    """Fitted in rounds over all the rows: sweeps of least squares, or candidates for a setting.
+
+    Each round is an epoch to the loop, which validates it, keeps the best and stops when they no longer improve.
+    """
+
+    def rounds(self, validated: bool) -> int | None:
+        """How many there can be, if there is a limit."""
+        return None
+
+    @abstractmethod
+    def solve(self, data: TrainingRows, round: int) -> dict[str, float]:
+        """Round 0, 1, ... Returns what should be logged."""

@@ -3,6 +3,8 @@
 KL(q(z|x) ‖ q(z)) = KL₀ − E log q(z) / N(z; 0, I), and a discriminator T estimates that log-ratio.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveInt
@@ -10,7 +12,7 @@ from torch import Tensor
 
 from dist_iova.config import Fraction, Likelihood, OptimizerSettings
 from dist_iova.models.base import Carry, Figures, Phase
-from dist_iova.models.layers import Dense, Gaussian, tanh_layers
+from dist_iova.models.layers import Dense, Gaussian, hidden_layers
 from dist_iova.models.vae import Vae, VaeSettings
 from dist_iova.ops.batch import Batch
 from dist_iova.ops.layers import Catalogue
@@ -24,10 +26,21 @@ class IovaSettings(VaeSettings):
     dropout: Fraction = 0.4
     beta: NonNegativeFloat = 0.35
     optimizer: OptimizerSettings = OptimizerSettings(learning_rate=3e-3)
+    implicit_prior: bool = True
     discriminator_layers: tuple[PositiveInt, ...] = (128, 128)
     discriminator_optimizer: OptimizerSettings = OptimizerSettings()
     autoencoder_steps: PositiveInt = 1  # J₁
     discriminator_steps: PositiveInt = 2  # J₂
+
+
+VARIANTS: dict[str, dict[str, Any]] = {  # the paper's six, as changes to the defaults
+    "iova-ml": {"likelihood": "multinomial"},
+    "iova-g": {"gated": True, "encoder_layers": (300,), "decoder_layers": (300,)},
+    "iova-h": {"lower_latent": 64},
+    "iova-a": {"warmup_epochs": 10.0},
+    "iova-dd": {"decoder_dropout": 0.2},
+    "iova-noiop": {"implicit_prior": False},
+}
 
 
 class Iova(Vae):
@@ -37,10 +50,13 @@ class Iova(Vae):
     def __init__(self, settings: IovaSettings, catalogue: Catalogue) -> None:
         super().__init__(settings, catalogue)
         widths = settings.latent, *settings.discriminator_layers
-        self.discriminator = tanh_layers(catalogue, widths).append(Dense(catalogue, widths[-1], 1))
+        if settings.implicit_prior:
+            self.discriminator = hidden_layers(catalogue, widths).append(Dense(catalogue, widths[-1], 1))
 
     def phases(self) -> list[Phase]:
         settings = self.settings
+        if not settings.implicit_prior:
+            return super().phases()
         discriminator = Phase(
             "discriminator",
             self.discriminator,
@@ -51,8 +67,10 @@ class Iova(Vae):
         )
         return [*super().phases(), discriminator]
 
-    def divergence(self, batch: Batch, posterior: Gaussian, z: Tensor) -> tuple[Tensor, Figures]:
-        kl0, figures = super().divergence(batch, posterior, z)
+    def divergence(self, batch: Batch, posterior: Gaussian, z: Tensor, carry: Carry) -> tuple[Tensor, Figures]:
+        kl0, figures = super().divergence(batch, posterior, z, carry)
+        if not self.settings.implicit_prior:
+            return kl0, figures
         mean_t = batch.mean(self.discriminator(z))
         return kl0 - mean_t, {**figures, "mean_t": mean_t}
 

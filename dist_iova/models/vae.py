@@ -1,13 +1,15 @@
-"""The variational autoencoder that Mult-VAE and IOVA-CF share."""
+"""The variational autoencoder that Mult-VAE, IOVA-CF and EVCF share."""
 
-from pydantic import NonNegativeFloat, PositiveInt
+import torch
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from dist_iova.config import Fraction, Likelihood, ModelSettings, OptimizerSettings
 from dist_iova.data.rows import Rows
-from dist_iova.models.base import Carry, Figures, Model, Phase
-from dist_iova.models.layers import Gaussian, tanh_layers
+from dist_iova.models.base import Carry, Figures, Phase, Trained
+from dist_iova.models.layers import Dense, Gate, Gaussian, after_bag, hidden_layers, warmed
 from dist_iova.ops.batch import Batch
+from dist_iova.ops.interface import Ranking
 from dist_iova.ops.layers import Bag, Catalogue, Head
 
 
@@ -17,55 +19,92 @@ class VaeSettings(ModelSettings):
     encoder_layers: tuple[PositiveInt, ...] = (600,)
     latent: PositiveInt = 200
     decoder_layers: tuple[PositiveInt, ...] = (600,)
+    gated: bool = False
+    lower_latent: NonNegativeInt = 0
+    lower_width: PositiveInt = 200
     likelihood: Likelihood = "multinomial"
     dropout: Fraction = 0.5
+    decoder_dropout: Fraction = 0.0
     beta: NonNegativeFloat = 0.2
     warmup_epochs: NonNegativeFloat = 0.0
     optimizer: OptimizerSettings = OptimizerSettings()
 
 
+class LowerLevel(nn.Module):
+    """A second latent z₁ below z (Tomczak and Welling, 2018). The decoder then reads features of both."""
+
+    def __init__(self, settings: VaeSettings, catalogue: Catalogue) -> None:
+        super().__init__()
+        width, upper, lower, gated = settings.lower_width, settings.latent, settings.lower_latent, settings.gated
+
+        def layers(*widths: int) -> nn.Sequential:
+            return hidden_layers(catalogue, widths, gated=gated)
+
+        self.bag, self.of_row = Bag(catalogue, width * (1 + gated)), Gate() if gated else nn.Tanh()
+        self.of_upper = layers(upper, width)
+        self.joint = layers(2 * width, width).append(Dense(catalogue, width, 2 * lower))
+        self.prior = layers(upper, width, width).append(Dense(catalogue, width, 2 * lower))
+        self.lower_features, self.upper_features = layers(lower, width), layers(upper, width)
+
+    def posterior(self, bagged: Tensor, upper: Tensor) -> Gaussian:
+        return Gaussian.from_halves(self.joint(torch.cat([self.of_row(bagged), self.of_upper(upper)], 1)))
+
+    def features(self, lower: Tensor, upper: Tensor) -> Tensor:
+        return torch.cat([self.lower_features(lower), self.upper_features(upper)], 1)
+
+
 class Autoencoder(nn.Module):
     def __init__(self, settings: VaeSettings, catalogue: Catalogue) -> None:
         super().__init__()
-        encoder_widths = *settings.encoder_layers, 2 * settings.latent
-        decoder_widths = settings.latent, *settings.decoder_layers
-        self.bag = Bag(catalogue, encoder_widths[0])
-        self.encoder = tanh_layers(catalogue, encoder_widths, tanh_first=True)
-        self.decoder = tanh_layers(catalogue, decoder_widths)
-        self.head = Head(catalogue, decoder_widths[-1], settings.likelihood)
+        width, encoder = after_bag(catalogue, settings.encoder_layers, 2 * settings.latent, gated=settings.gated)
+        decoded = 2 * settings.lower_width if settings.lower_latent else settings.latent, *settings.decoder_layers
+        self.bag, self.encoder = Bag(catalogue, width), encoder
+        self.lower = LowerLevel(settings, catalogue) if settings.lower_latent else None
+        self.decoder = hidden_layers(catalogue, decoded, gated=settings.gated)
+        self.head = Head(catalogue, decoded[-1], settings.likelihood)
 
 
-class Vae(Model):
+class Vae(Trained):
     """With a standard normal prior. A subclass brings another by overriding `divergence`."""
+
+    settings: VaeSettings
+    fused = True
 
     def __init__(self, settings: VaeSettings, catalogue: Catalogue) -> None:
         super().__init__(settings, catalogue)
-        self.settings = settings
         self.autoencoder = Autoencoder(settings, catalogue)
-
-    @property
-    def head(self) -> Head:
-        return self.autoencoder.head
 
     def phases(self) -> list[Phase]:
         return [Phase("autoencoder", self.autoencoder, self.evidence_bound, self.settings.optimizer)]
 
-    def embed(self, history: Rows) -> Tensor:
+    def lists(self, history: Rows, seen: Rows, k: int) -> Ranking:
         network = self.autoencoder
-        return network.decoder(network.encoder(network.bag.clean(history))[:, : self.settings.latent].contiguous())
+        z = network.encoder(network.bag.clean(history))[:, : self.settings.latent].contiguous()
+        if network.lower:
+            z = network.lower.features(network.lower.posterior(network.lower.bag.clean(history), z).mean, z)
+        return network.head.top_k(network.decoder(z), seen, k)
 
     def evidence_bound(self, batch: Batch, carry: Carry) -> Figures:
         network, settings = self.autoencoder, self.settings
-        posterior = Gaussian.from_halves(network.encoder(network.bag(batch, settings.dropout)))
+        posterior = self.encode(batch, carry)
         carry.update(mean=posterior.mean.detach(), deviation=posterior.deviation.detach())
         z = posterior.sample(batch.normal("z", settings.latent))
-        divergence, figures = self.divergence(batch, posterior, z)
+        divergence, figures = self.divergence(batch, posterior, z, carry)
+        if network.lower:
+            lower = network.lower.posterior(network.lower.bag(batch, settings.dropout, "lower dropout"), z)
+            figures["lower_kl"] = batch.mean(lower.kl_to(Gaussian.from_halves(network.lower.prior(z))))
+            divergence = divergence + figures["lower_kl"]
+            z = network.lower.features(lower.sample(batch.normal("lower z", settings.lower_latent)), z)
+        if settings.decoder_dropout:
+            z = z * batch.dropout("decoder dropout", batch.rows.users, z.shape[1], settings.decoder_dropout)
         reconstruction = network.head(network.decoder(z), batch)
-        if settings.warmup_epochs:
-            divergence = divergence * (batch.epochs / settings.warmup_epochs).clamp(max=1).float()
-        return {"loss": reconstruction + settings.beta * divergence, "reconstruction": reconstruction, **figures}
+        loss = reconstruction + settings.beta * warmed(divergence, batch, settings.warmup_epochs)
+        return {"loss": loss, "reconstruction": reconstruction, **figures}
 
-    def divergence(self, batch: Batch, posterior: Gaussian, z: Tensor) -> tuple[Tensor, Figures]:
+    def encode(self, batch: Batch, carry: Carry) -> Gaussian:
+        return Gaussian.from_halves(self.autoencoder.encoder(self.autoencoder.bag(batch, self.settings.dropout)))
+
+    def divergence(self, batch: Batch, posterior: Gaussian, z: Tensor, carry: Carry) -> tuple[Tensor, Figures]:
         """The mean KL from the posterior to the prior, and its terms for the log."""
         kl0 = batch.mean(posterior.kl_to_standard())
         return kl0, {"kl0": kl0}

@@ -37,6 +37,9 @@ class FastOps:
         self.linear = kernels.linear
         self.pair_scores = kernels.pair_scores
         self.pair_sums = kernels.pair_sums
+        self.row_sums = kernels.row_sums
+        self.row_grams = kernels.row_grams
+        self.sparse_product = kernels.sparse_product
         self.step = kernels.step
         self._rooms: list[Tensor] = []  # never freed, because captured graphs hold their addresses
 
@@ -103,6 +106,13 @@ class FastOps:
         for tile in self._tiles(len(weights), seen.size) if seen.size else ():
             scores = self.product(hidden, weights[tile])
             best = self.kernels.keep_best(scores, bias[tile], self._first + tile.start, seen, best)
+        return self._unpacked(best)
+
+    def best_of(self, scores: Tensor, bias: Tensor, seen: Rows, k: int) -> Ranking:
+        best = torch.full((seen.size, k), _NO_ITEM, device=scores.device)
+        return self._unpacked(self.kernels.keep_best(scores.contiguous(), bias, 0, seen, best) if seen.size else best)
+
+    def _unpacked(self, best: Tensor) -> Ranking:
         best = self.kernels.best_first(best)
         bits = (best >> 32).int()
         scores = (bits ^ (bits >> 31 & _MAGNITUDE)).view(torch.float32)

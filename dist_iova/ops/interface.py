@@ -74,6 +74,18 @@ class Ops(Protocol):
     def pair_sums(self, tile: slice, line: Tensor, source: Tensor, source_line: Tensor, factor: Tensor) -> Tensor:
         """The rows `tile` of an array to which each pair adds `factor * source[source_line]` at row `line`."""
 
+    def row_sums(self, factors: Tensor, rows: Rows) -> Tensor:
+        """The rows, with their values, times `factors`."""
+
+    def row_grams(self, factors: Tensor, rows: Rows, vectors: Tensor) -> Tensor:
+        """For each row and its vector v, Σ q (q · v) over its items' `factors` q."""
+
+    def sparse_product(self, left: Rows, right: Rows, width: int) -> Tensor:
+        """The dense product of two sparse matrices, with their values."""
+
+    def best_of(self, scores: Tensor, bias: Tensor, seen: Rows, k: int) -> Ranking:
+        """As `top_k`, from scores that it may overwrite."""
+
     def top_k(self, hidden: Tensor, weights: Tensor, bias: Tensor, seen: Rows, k: int) -> Ranking:
         """Each row's k best items that are neither seen nor have a bias of -inf."""
 

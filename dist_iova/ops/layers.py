@@ -6,7 +6,7 @@ that the model between the two layers sees only its share of the users.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,7 @@ from dist_iova.ops.noise import Dropout, Stream
 from dist_iova.parallel.group import ALIGNMENT, Group
 
 _INITIALISED_AT_ONCE = 1 << 12
+_VALUES_AT_ONCE = {"cpu": 1 << 21, "cuda": 1 << 27, "meta": 1 << 21}
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,16 @@ class Catalogue:
     ops: Ops
     owners: Group  # the workers among which it is divided
     precision: str = "fp32"
+    users: int = 0  # with `events`, the size of the training data
+    events: int = 0
+
+    @classmethod
+    def of(cls, summary: Mapping[str, Any], ops: Ops, owners: Group, precision: str) -> "Catalogue":
+        return cls(summary["items"], ops, owners, precision, summary["users"], summary["train"])
+
+    @property
+    def density(self) -> float:
+        return self.events / (self.users * self.items)
 
     @property
     def device(self) -> torch.device:
@@ -42,6 +53,22 @@ class Catalogue:
         return self.owners.slice_of(self.items)
 
 
+def aligned(count: int) -> int:
+    return -(-count // ALIGNMENT) * ALIGNMENT
+
+
+def rows_at_once(width: int, device: torch.device) -> int:
+    """For work that needs `width` float32 values a row."""
+    return max(_VALUES_AT_ONCE[device.type] // width, 8)
+
+
+def fill_uniform(values: Tensor, first: int, bound: float, ops: Ops, seed: int, name: str) -> None:
+    """Keyed by the row's number from `first`, so its values depend on neither the device nor who holds it."""
+    stream = Stream.named(seed, name, torch.zeros((), dtype=torch.int64, device=values.device))
+    for rows in torch.arange(len(values), device=values.device).split(_INITIALISED_AT_ONCE):
+        values[rows] = ops.uniform(stream, rows + first, values.shape[1]) * bound
+
+
 class Table(nn.Module):
     """A row for each item held. `padded` runs on to the alignment; `values` is the part that is saved."""
 
@@ -50,7 +77,7 @@ class Table(nn.Module):
     def __init__(self, catalogue: Catalogue, *shape: int, padding: float = 0.0, rounds: bool = False) -> None:
         super().__init__()
         self.catalogue, held = catalogue, len(catalogue.held)
-        self.padded = torch.empty(-(-held // ALIGNMENT) * ALIGNMENT, *shape, device=catalogue.device)
+        self.padded = torch.empty(aligned(held), *shape, device=catalogue.device)
         self.padded[held:] = padding
         self.rounds = rounds  # whether training may read it through a bf16 copy
         self.rounded: Tensor | None = None
@@ -58,12 +85,9 @@ class Table(nn.Module):
         self.register_buffer("values", self.padded[:held])
 
     def fill_glorot(self, seed: int, name: str) -> None:
-        """Keyed by item, so a row's values depend on neither the device nor who holds the row."""
-        catalogue, (held, width) = self.catalogue, self.values.shape
-        stream = Stream.named(seed, name, torch.zeros((), dtype=torch.int64, device=catalogue.device))
-        bound = math.sqrt(6 / (catalogue.items + width))
-        for rows in torch.arange(held, device=catalogue.device).split(_INITIALISED_AT_ONCE):
-            self.values[rows] = catalogue.ops.uniform(stream, rows + catalogue.held.start, width) * bound
+        if self.values.dim() == 2:
+            catalogue, bound = self.catalogue, math.sqrt(6 / (self.catalogue.items + self.values.shape[1]))
+            fill_uniform(self.values, catalogue.held.start, bound, catalogue.ops, seed, name)
 
     def fill(self, whole: Tensor) -> None:
         """From a tensor with a row for every item of the catalogue."""
@@ -72,19 +96,45 @@ class Table(nn.Module):
     def for_training(self) -> Wide:
         return Wide(self.padded if self.rounded is None else self.rounded, self.sink)
 
+    def differentiable(self) -> Tensor:
+        """Its values under autograd, at most once a step, for a model that is not `fused`."""
+        sink = self.sink
+        whole = self.padded if sink is None else tapped(self.padded, lambda d: sink(slice(0, len(d)), d.contiguous()))
+        return whole[: len(self.values)]
+
+
+class Ranker(Table):
+    """A bias for each item, which ranks scores that are no head's. Padding is never listed."""
+
+    def __init__(self, catalogue: Catalogue) -> None:
+        super().__init__(catalogue, padding=-torch.inf)
+        self.values.zero_()
+
+    def top_k(self, scores: Callable[[slice], Tensor], seen: Rows, k: int, values_an_item: int = 1) -> Ranking:
+        """`scores` gives some of the rows' scores for every item, padding included."""
+        height = rows_at_once(len(self.padded) * values_an_item, self.padded.device)
+        pieces = [slice(start, start + height) for start in range(0, max(seen.size, 1), height)]
+        rankings = [self.catalogue.ops.best_of(scores(rows), self.padded, seen.take(rows), k) for rows in pieces]
+        return Ranking(*map(torch.cat, zip(*rankings, strict=True)))
+
+
+def tapped(constant: Tensor, watch: Callable[[Tensor], None]) -> Tensor:
+    """`constant` as a leaf of the graph, whose gradient goes to `watch`."""
+    return _Tap.apply(constant.detach().requires_grad_(), watch, False)
+
 
 class _Tap(torch.autograd.Function):
-    """Passes a tensor through, and shows its gradient to `watch`."""
+    """Passes a tensor through, and shows its gradient to `watch`, before passing that back if `onward`."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, watch: Callable[[Tensor], None]) -> Tensor:
-        ctx.watch = watch
+    def forward(ctx: Any, tensor: Tensor, watch: Callable[[Tensor], None], onward: bool) -> Tensor:
+        ctx.watch, ctx.onward = watch, onward
         return tensor.view_as(tensor)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, None, None]:
         ctx.watch(upstream)
-        return upstream, None
+        return upstream if ctx.onward else None, None, None
 
 
 class _KnownGradient(torch.autograd.Function):
@@ -112,9 +162,9 @@ class Bag(nn.Module):
             0.0, Stream.named(0, "", torch.zeros((), dtype=torch.int64, device=catalogue.device))
         )
 
-    def forward(self, batch: Batch, dropout_rate: float) -> Tensor:
+    def forward(self, batch: Batch, dropout_rate: float, purpose: str = "dropout") -> Tensor:
         rows, sample, (weights, sink) = batch.for_tables, batch.sample, self.weight.for_training()
-        dropout = Dropout(dropout_rate, batch.stream("dropout"))
+        dropout = Dropout(dropout_rate, batch.stream(purpose))
         hidden = self.owners.sum_to_shares(self.ops.bag(weights, rows, dropout)) + self.bias
         if sink is None:
             return hidden
@@ -126,7 +176,11 @@ class Bag(nn.Module):
             else:
                 sampled.bag_backward(self.ops, rows, sample, dropout, upstream, sink)
 
-        return _Tap.apply(hidden, send_gradient)
+        return _Tap.apply(hidden, send_gradient, True)
+
+    def share(self, rows: Rows) -> Rows:
+        """The rows that `clean` gives this worker."""
+        return rows.take(self.owners.share(rows.size))
 
     def clean(self, rows: Rows) -> Tensor:
         """For scoring this worker's share of `rows`: no dropout, and no gradient for the table."""
@@ -142,6 +196,9 @@ class Head(nn.Module):
         self.weight = Table(catalogue, width, rounds=catalogue.precision == "bf16")
         # With a bias of -inf, padding has no loss, no gradient and no rank.
         self.bias = Table(catalogue, padding=-torch.inf)
+
+    def start_at(self, frequencies: Tensor) -> None:
+        self.bias.fill(frequencies.logit() if self.likelihood == "bernoulli" else frequencies.log())
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
         """The mean negative log-likelihood of the batch's rows.

@@ -39,6 +39,11 @@ def _dense(rows: Rows, items: int, dropout: Dropout | None = None) -> Tensor:
     return dense
 
 
+def _valued(rows: Rows, items: int) -> Tensor:
+    row, item, values = rows.valued_entries()
+    return values.new_zeros(rows.size, items).index_put_((row, item), values, accumulate=True)
+
+
 class PlainOps:
     def uniform(self, stream: Stream, keys: Tensor, width: int) -> Tensor:
         bits = random_bits(stream, keys[:, None], torch.arange(width, device=keys.device))
@@ -77,12 +82,24 @@ class PlainOps:
         return (hidden[row] * weights[item]).sum(1)
 
     def pair_sums(self, tile: slice, line: Tensor, source: Tensor, source_line: Tensor, factor: Tensor) -> Tensor:
-        return ((torch.arange(tile.start, tile.stop, device=line.device)[:, None] == line) * factor) @ source[
-            source_line
-        ]
+        inside = (line >= tile.start) & (line < tile.stop)
+        terms = (factor[:, None] * source[source_line])[inside]
+        return terms.new_zeros(tile.stop - tile.start, source.shape[1]).index_add_(0, line[inside] - tile.start, terms)
+
+    def row_sums(self, factors: Tensor, rows: Rows) -> Tensor:
+        return _valued(rows, len(factors)) @ factors
+
+    def row_grams(self, factors: Tensor, rows: Rows, vectors: Tensor) -> Tensor:
+        return (vectors @ factors.T * _dense(rows, len(factors))) @ factors
+
+    def sparse_product(self, left: Rows, right: Rows, width: int) -> Tensor:
+        return _valued(left, right.size) @ _valued(right, width)
 
     def top_k(self, hidden: Tensor, weights: Tensor, bias: Tensor, seen: Rows, k: int) -> Ranking:
-        scores = (hidden @ weights.T + bias).masked_fill(_dense(seen, len(weights)).bool(), -torch.inf)
+        return self.best_of(hidden @ weights.T, bias, seen, k)
+
+    def best_of(self, scores: Tensor, bias: Tensor, seen: Rows, k: int) -> Ranking:
+        scores = (scores + bias).masked_fill(_dense(seen, len(bias)).bool(), -torch.inf)
         scores, items = F.pad(scores, (0, k), value=-torch.inf).sort(dim=1, descending=True, stable=True)
         return Ranking(items.masked_fill(scores == -torch.inf, -1)[:, :k], scores[:, :k])
 

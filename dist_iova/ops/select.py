@@ -3,6 +3,8 @@
 import importlib
 import importlib.util
 import os
+from collections.abc import Mapping
+from typing import Any
 
 from dist_iova.errors import InputError
 from dist_iova.ops.fast import FastOps
@@ -27,7 +29,9 @@ def choose_kernels(wanted: str, device_type: str) -> str:
     return kernels
 
 
-def open_catalogue(items: int, kernels: str, precision: str, owners: Group, *, check: bool = False) -> Catalogue:
+def open_catalogue(
+    summary: Mapping[str, Any], kernels: str, precision: str, owners: Group, *, check: bool = False
+) -> Catalogue:
     """On a GPU, or with `check`, the kernels are first compared with their plain definition."""
     ops: Ops = PlainOps()
     if kernels != "plain":
@@ -35,5 +39,5 @@ def open_catalogue(items: int, kernels: str, precision: str, owners: Group, *, c
         if check or owners.device.type == "cuda":
             with tensor_cores(False):
                 check_against_plain(FastOps(package), owners.device)
-        ops = FastOps(package, owners, owners.slice_of(items).start)
-    return Catalogue(items, ops, owners, precision)
+        ops = FastOps(package, owners, owners.slice_of(summary["items"]).start)
+    return Catalogue.of(summary, ops, owners, precision)

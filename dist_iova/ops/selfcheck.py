@@ -77,6 +77,12 @@ def _results(
     row, item = rows.entries()
     yield "pair scores", ops.pair_scores(hidden, weights, row, item)
     yield "pair sums", ops.pair_sums(slice(7, items - 3), item, hidden, row, normal(len(row)))
+    valued = rows._replace(values=normal(len(rows.items)))
+    yield "row sums", ops.row_sums(weights, valued)
+    yield "row grams", ops.row_grams(weights, rows, hidden)
+    for left in (valued, rows):
+        yield "sparse product", ops.sparse_product(left, left.transposed(items), rows.size)
+    yield "exact best of", ops.best_of(normal(rows.size, padded).round(), bias.round(), rows, 30).items
     # Small whole numbers make every score exact, and ties common.
     ranking = ops.top_k(hidden.round(), (weights * width**0.5 / 3).round(), bias.round(), rows, 100)
     yield "exact top-k items", ranking.items

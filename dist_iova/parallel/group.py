@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -169,7 +170,8 @@ class Group:
             )
 
     def require_visible(self, *entries: Location) -> None:
-        self.together(lambda: list(map(self.look_for, entries)))
+        for entry in entries:
+            self.together(partial(self.look_for, entry))
 
     def _longest_share(self, count: int) -> int:
         return -(-count // self.size)

@@ -116,7 +116,7 @@ class RunFolder:
     def load_model(self, owners: Group) -> Model:
         """With this worker's slice of the catalogue."""
         config, kernels = models.configure(self.config), choose_kernels("auto", owners.device.type)
-        catalogue = open_catalogue(self.data["summary"]["items"], kernels, config.train.precision, owners)
+        catalogue = open_catalogue(self.data["summary"], kernels, config.train.precision, owners)
         model = models.build(config, catalogue)
         self.weights.read_into(Tensors.of(model))
         return model

@@ -29,6 +29,7 @@ from dist_iova.data.synthetic import planted_tastes
 from dist_iova.errors import InputError
 from dist_iova.evaluation.ranking import block_size
 from dist_iova.files import locate
+from dist_iova.models.vae import Vae
 from dist_iova.parallel.group import Group
 from dist_iova.runs.folder import RunFolder
 from dist_iova.study import machine
@@ -148,7 +149,8 @@ def _measure(store: Store, scratch: Path, training: dict[str, Any], settings: di
 def _ranking_rate(run: RunFolder, store: Store) -> float:
     gc.collect()  # the trainer's tables, which would otherwise count towards the peak
     device = local_device(run.config["train"]["device"])
-    model, feed, size = run.load_model(Group(device)), Feed(store.matrix, device), block_size(device, TOP_K)
+    model, size = run.load_model(Group(device)), block_size(device, TOP_K)
+    feed = Feed(store.matrix, device, ratings=model.reads_ratings)
 
     def rank(users: int) -> None:
         for block in feed.blocks(np.split(np.arange(users), range(size, users, size))):
@@ -161,7 +163,9 @@ def _ranking_rate(run: RunFolder, store: Store) -> float:
 def _floors(run: RunFolder, device: torch.device) -> dict[str, float | None]:
     """Counting only the head's products, and Adam's three arrays read and written once a step."""
     model, train, users = run.load_model(Group(device)), run.config["train"], run.data["summary"]["users"]
-    ops, product = model.catalogue.ops, 2 * model.head.weight.values.numel()
+    if not isinstance(model, Vae) or not model.fused:
+        return {}
+    ops, product = model.ops, 2 * model.autoencoder.head.weight.values.numel()
     state_bytes = 3 * sum(tensor.nbytes for tensor in model.state_dict().values())
     arithmetic = 3 * product * users / machine.flops_per_second(ops, device, train["precision"])
     traffic = 2 * state_bytes * math.ceil(users / train["batch_size"]) / machine.bytes_per_second(device)
@@ -176,7 +180,7 @@ def _floors(run: RunFolder, device: torch.device) -> dict[str, float | None]:
 def _measure_yardstick(path: Path, store: Store, way: str, run: RunFolder) -> dict[str, Any]:
     matrix, batch_size = store.matrix, run.config["train"]["batch_size"]
     offsets = np.append(0, matrix.lengths(TRAIN).cumsum())
-    arrays = np.ones(offsets[-1], np.float32), np.concatenate(list(matrix.training_indices())), offsets
+    arrays = np.ones(offsets[-1], np.float32), np.concatenate(list(matrix.in_training(matrix.indices))), offsets
     csr = sp.csr_matrix(arrays, (matrix.users, matrix.items))
     steps = 50 if torch.cuda.is_available() else max(1, 2500 // batch_size)
     figures: dict[str, Any] = _import(path).measure(csr, run.config["model"]["name"], way, batch_size, steps)

@@ -79,7 +79,7 @@ def _examine(group: Group, config: Config, store: Store | None, scratch: Locatio
 
     with noting_problems():
         me["kernels"] = choose_kernels(config.train.kernels, device.type)
-        open_catalogue(1, me["kernels"], "fp32", Group(device), check=True)
+        open_catalogue({"items": 1, "users": 1, "train": 1}, me["kernels"], "fp32", Group(device), check=True)
         me["kernels_match_definition"] = True
     if store:
         with noting_problems():
@@ -102,7 +102,7 @@ def _examine(group: Group, config: Config, store: Store | None, scratch: Locatio
     if store:
         with noting_problems():
             planner = Planner(resolve_training(config, store.summary, device), store.summary)
-            for layout in LAYOUTS:
+            for layout in LAYOUTS if planner.can_slice else LAYOUTS[:1]:
                 found["memory_gib"][f"{layout}_layout_needs"] = planner.training_bytes(layout, group.size) / memory.GIB
             found["layout"] = planner.training_layout(group.size, capacity)
     return found | {"problems": list(dict.fromkeys(text for each in group.everyones(problems) for text in each))}

@@ -71,6 +71,6 @@ class Graphs:
         recording[-1]()  # capturing has executed nothing
 
 
-def graphs_for(train: TrainSettings) -> Graphs | None:
-    """The plain operations and the sampled head have shapes that depend on the rows, so they cannot be captured."""
-    return Graphs() if (train.device, train.kernels, train.head) == ("cuda", "triton", "exact") else None
+def graphs_for(train: TrainSettings, fused: bool) -> Graphs | None:
+    """Only the exact fused kernels have shapes that do not depend on the rows, and so can be captured."""
+    return Graphs() if fused and (train.device, train.kernels, train.head) == ("cuda", "triton", "exact") else None

@@ -13,11 +13,12 @@ import torch
 from dist_iova import models
 from dist_iova.config import Config
 from dist_iova.data.feed import Feed
-from dist_iova.data.matrix import TRAIN, VALIDATION
+from dist_iova.data.matrix import VALIDATION
 from dist_iova.data.store import Store
 from dist_iova.errors import DistIovaError, DivergedError
 from dist_iova.evaluation.ranking import tally_lists
 from dist_iova.files import Location
+from dist_iova.models.base import Solved, Trained
 from dist_iova.ops.precision import tensor_cores
 from dist_iova.ops.sampled import Sampler
 from dist_iova.ops.select import open_catalogue
@@ -25,11 +26,13 @@ from dist_iova.parallel import memory
 from dist_iova.parallel.group import Group
 from dist_iova.runs.folder import RunFolder
 from dist_iova.training.events import Advanced, EpochEnded, Link, Started
+from dist_iova.training.fitter import COMMUNICATION, Fitter
 from dist_iova.training.graphs import graphs_for
 from dist_iova.training.pulse import Pulse
 from dist_iova.training.resolve import resolve
 from dist_iova.training.saves import Saves, Standing
-from dist_iova.training.stepper import COMMUNICATION, Stepper
+from dist_iova.training.solver import Solver
+from dist_iova.training.stepper import Stepper
 
 EVALUATION, SAVING = "evaluation", "saving"
 
@@ -40,14 +43,19 @@ class Trainer:
         self.store, self.group, self.link = store, group, link
         train, matrix, device = self.config.train, store.matrix, group.device
         owners = group.owners(self.config.parallel.layout)
-        catalogue = open_catalogue(matrix.items, train.kernels, train.precision, owners)
-        self.model = models.build(self.config, catalogue)
-        counts = torch.from_numpy(matrix.training_counts()).to(device)
-        self.model.initialise(train.seed, (counts + 0.5) / (matrix.users + 1))
-        graphs = graphs_for(train)
-        sampler = None if train.head == "exact" else Sampler(counts, train.negatives, catalogue.ops, train.seed, owners)
-        self.stepper = Stepper(self.model, group, train.seed, matrix.users, sampler, graphs)
-        self.feed = Feed(matrix, device, train.stream)
+        catalogue = open_catalogue(store.summary, train.kernels, train.precision, owners)
+        self.model = model = models.build(self.config, catalogue)
+        counts, self._users = torch.from_numpy(matrix.training_counts()).to(device), store.summary["training_users"]
+        model.initialise(train.seed, (counts + 0.5) / (self._users + 1))
+        self.feed = Feed(matrix, device, train.stream, ratings=model.reads_ratings)
+        graphs = graphs_for(train, model.fused)
+        self.fitter: Fitter
+        if isinstance(model, Solved):
+            self.fitter = Solver(model, matrix, group, validated=bool(store.summary["validation"]))
+        else:
+            assert isinstance(model, Trained)
+            sampler = None if train.head == "exact" else Sampler(counts, train.negatives, model.ops, train.seed, owners)
+            self.fitter = Stepper(model, self.feed, group, train, sampler, graphs)
         self.execution: dict[str, Any] = {
             "workers": group.size,
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
@@ -62,11 +70,12 @@ class Trainer:
 
     def fit(self, out: Location) -> int:
         """Train into `out`, from its newest checkpoint if it has one. Returns the signal that stopped it, or 0."""
-        saves = Saves(out, self.config.checkpoint, self.model, self.stepper)
+        saves = Saves(out, self.config.checkpoint, self.model, self.fitter)
         self.standing = now = saves.restore(self.link)
         run = self.group.led(partial(RunFolder.begin, out, self.config, self.store, self.execution, now.epochs))
-        users = self.store.matrix.users
-        self.link.report(Started(run.id, run.config, self.execution, users, now.epochs, now.batches, now.best_epoch))
+        self.link.report(
+            Started(run.id, run.config, self.execution, self._users, now.epochs, now.batches, now.best_epoch)
+        )
         try:
             with tensor_cores(self.config.train.precision == "bf16"), torch.enable_grad():
                 stop_signal = self._train(run, saves)
@@ -82,7 +91,7 @@ class Trainer:
 
     def _train(self, run: RunFolder, saves: Saves) -> int:
         now, start = self.standing, time.perf_counter() - self.standing.elapsed_seconds
-        self.stepper.watch.restart()
+        self.fitter.watch.restart()
         while not self._is_done():
             for record in self.epoch():
                 now.elapsed_seconds = time.perf_counter() - start
@@ -91,7 +100,7 @@ class Trainer:
                 first_or_last = record is not None and (now.epochs == 1 or self._is_done())
                 decision = self._pulse.agree(first_or_last or saves.due(), self.link.stop_signal())
                 if decision.save:
-                    with self.stepper.watch(SAVING):
+                    with self.fitter.watch(SAVING):
                         self._require_finite_weights()
                         saves.checkpoint(now)
                 if decision.stop_signal:
@@ -104,40 +113,44 @@ class Trainer:
 
     def epoch(self) -> Iterator[dict[str, float] | None]:
         """Train the rest of the current epoch. Yields None at each pulse, and then the epoch's record."""
-        train, users, stepper, now = self.config.train, self.store.matrix.users, self.stepper, self.standing
-        order, size = np.random.default_rng([train.seed, now.epochs + 1]).permutation(users), int(train.batch_size)
-        batches = np.split(order, range(size, users, size))[now.batches :]
-        stepper.bytes_sent = 0
-        for block in self.feed.blocks(batches):
-            stepper.step(block.rows(TRAIN))
+        fitter, now, done_before = self.fitter, self.standing, self.standing.batches
+        fitter.bytes_sent = 0
+        for part in fitter.epoch(now.epochs + 1, now.batches):
             now.batches += 1
-            if self._pulse.due_after_step() and now.batches * size < users:
-                stepper.figures(reset=False)
-                self.link.report(Advanced(now.epochs + 1, now.batches * size))
+            if self._pulse.due_after_step() and part < 1:
+                fitter.figures(reset=False)
+                self.link.report(Advanced(now.epochs + 1, round(part * self._users)))
                 yield None
+        steps = now.batches - done_before
+        users = self._users * steps / now.batches
         now.epochs, now.batches = now.epochs + 1, 0
-        record = {"epoch": now.epochs, **stepper.figures(reset=True)}
+        record = {"epoch": now.epochs, **fitter.figures(reset=True)}
         self._require_finite_weights()
-        with stepper.watch(EVALUATION):
+        with fitter.watch(EVALUATION):
             record |= self._validate()
-        yield record | self._costs(sum(map(len, batches)), len(batches))
+        yield record | self._costs(users, steps)
 
     def _note_epoch(self, record: dict[str, float], run: RunFolder, saves: Saves) -> None:
         now = self.standing
-        # With nothing to validate on, the latest weights are the best.
-        score = record.get(f"validation/{self.config.train.metric}", now.epochs)
-        with self.stepper.watch(SAVING):
+        metric = self.config.train.metric
+        score = record.get(f"validation/{metric}")
+        if score is None:  # with nothing to validate on, the latest weights are the best
+            score = now.epochs
+        elif metric == "rmse":
+            score = -score
+        with self.fitter.watch(SAVING):
             self.group.led(partial(run.append_metrics, record))
-            if score > now.best_score:
+            if not now.best_epoch or score > now.best_score:
                 now.best_score, now.best_epoch = score, now.epochs
                 saves.keep_best(now.epochs)
         self.link.report(EpochEnded(record, now.best_epoch))
 
     def _require_finite_weights(self) -> None:
         """A finite loss says nothing of the update that followed it. Squares overflow when scores could."""
-        size = torch.stack([tensor.norm() for tensor in self.model.state_dict().values()]).norm()
+        weights = self.model.state_dict().values()
+        size = torch.stack([tensor.norm() for tensor in weights if tensor.is_floating_point()]).norm()
         if not math.isfinite(self.group.sum(size)):
-            raise DivergedError(f"a weight overflowed by step {self.stepper.steps}")
+            raise DivergedError(f"a weight overflowed by step {self.fitter.steps}")
 
     def _validate(self) -> dict[str, float]:
         if not len(self.validation_users):
@@ -147,8 +160,8 @@ class Trainer:
             f"validation/{name}": value for name, value in tally.means(len(self.validation_users), self.group).items()
         }
 
-    def _costs(self, users: int, steps: int) -> dict[str, float]:
-        watch, phases = self.stepper.watch, [runner.phase.name for runner in self.stepper.runners]
+    def _costs(self, users: float, steps: int) -> dict[str, float]:
+        watch, phases = self.fitter.watch, self.fitter.activities
         seconds = dict.fromkeys(("data", *phases, COMMUNICATION, EVALUATION, SAVING), 0.0) | watch.read()
         watch.restart()
         mine = sum(seconds[phase] for phase in phases), memory.peak(self.group.device)
@@ -157,7 +170,7 @@ class Trainer:
             "users_per_second": users / (sum(seconds.values()) - seconds[EVALUATION] - seconds[SAVING]),
             **{f"seconds/{activity}": value for activity, value in seconds.items()},
             "workers/count": self.group.size,
-            "workers/bytes_reduced_per_step": self.stepper.bytes_sent / steps,
+            "workers/bytes_reduced_per_step": self.fitter.bytes_sent / steps,
             "workers/peak_memory_gib": float(peaks.max()) / memory.GIB,
             "workers/slowest": int(busy.argmax()),
             "workers/slowest_over_mean": float(busy.max() / busy.mean()),

@@ -13,6 +13,7 @@ from dist_iova.ops.batch import Batch
 from dist_iova.ops.interface import Sink
 from dist_iova.ops.layers import Catalogue, Table
 from dist_iova.ops.optimizer import Optimizer
+from dist_iova.ops.user_table import UserTable
 from dist_iova.parallel.group import ALIGNMENT, Group
 
 BUCKET_BYTES = 16 << 20
@@ -44,9 +45,14 @@ class PhaseRunner:
         self.figure_names: list[str] = []
         self.figure_sums = torch.zeros(0)
         self.parameters = dict(phase.network.named_parameters())
-        self.tables = {name: module for name, module in phase.network.named_modules() if isinstance(module, Table)}
+        self.tables = {name: module for name, module in phase.network.named_modules() if type(module) is Table}
+        self._user_tables = {
+            name: module for name, module in phase.network.named_modules() if isinstance(module, UserTable)
+        }
+        self._batch_size = 0
         self._awaiting_sums: list[Callable[[], None]] = []
         self._sinks = [self._track(table, group.replicas(catalogue.owners), sparse) for table in self.tables.values()]
+        self._sinks += [self._track_users(table) for table in self._user_tables.values()]
 
         self._sizes = [-(-parameter.numel() // ALIGNMENT) * ALIGNMENT for parameter in self.parameters.values()]
         trunk, self._trunk_gradient = (torch.zeros(sum(self._sizes), device=group.device) for _ in range(2))
@@ -56,44 +62,45 @@ class PhaseRunner:
         self._update_trunk = self.optimizer.track(trunk)
 
         self._objective: nn.Module = _Objective(phase)
-        if group.size > 1 and not graphed:
+        if group.size > 1 and self.parameters and not graphed:
             self._objective = _summing_ddp(self._objective, group)
         self._set_trainable(False)
 
     def backward(self, batch: Batch, carry: Carry, repeat: int) -> None:
-        batch.scope = f"{self.phase.name}/{repeat}"
+        batch.scope, self._batch_size = f"{self.phase.name}/{repeat}", batch.size
         self._set_trainable(True)
         self._trunk_gradient.zero_()
         self.optimizer.begin_step()
         figures = self._objective(batch, carry)
-        figures["loss"].backward()
+        if figures["loss"].requires_grad:  # a head alone has found its gradient by now
+            figures["loss"].backward()
         self._set_trainable(False)
         values = torch.stack([value.detach() for value in figures.values()])
         if not self.figure_names:
             self.figure_names, self.figure_sums = list(figures), torch.zeros_like(values, dtype=torch.float64)
-        self.figure_sums.add_(values, alpha=1 / batch.scale)
+        self.figure_sums.add_(values, alpha=batch.size)
 
     def update(self) -> None:
         for update in self._awaiting_sums:
             self._group.finish_sum()
             update()
         self._awaiting_sums.clear()
-        if self._graphed:
+        if self._graphed and self.parameters:
             self._group.sum(self._trunk_gradient)
         self._update_trunk(slice(0, len(self._trunk_gradient)), self._trunk_gradient)
 
     def optimizer_state(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Views of it by name: what is narrow, and what has a row for each item held."""
-        narrow, wide = {"schedule": self.optimizer.schedule}, {}
+        narrow, wide = {"schedule": self.optimizer.schedule}, dict[str, Tensor]()
         *table_slots, trunk_slot = self.optimizer.slots
         for kind in ("first_moment", "second_moment") if trunk_slot.first_moment is not None else ():
             narrow |= {f"{name}/{kind}": view for name, view in self._by_parameter(getattr(trunk_slot, kind)).items()}
-            for (name, table), slot in zip(self.tables.items(), table_slots, strict=True):
-                wide[f"{name}/{kind}"] = getattr(slot, kind)[: len(table.values)]
+            for (name, table), slot in zip((self.tables | self._user_tables).items(), table_slots, strict=True):
+                (wide if name in self.tables else narrow)[f"{name}/{kind}"] = getattr(slot, kind)[: len(table.values)]
         return narrow, wide
 
     def _by_parameter(self, flat: Tensor) -> dict[str, Tensor]:
-        pieces = zip(self.parameters.items(), flat.split(self._sizes), strict=True)
+        pieces = zip(self.parameters.items(), flat.split(self._sizes) if self._sizes else (), strict=True)
         return {name: piece[: parameter.numel()].view_as(parameter) for (name, parameter), piece in pieces}
 
     def _track(self, table: Table, replicas: Group, sparse: bool) -> Sink:
@@ -118,10 +125,19 @@ class PhaseRunner:
 
         return collect
 
+    def _track_users(self, table: UserTable) -> Sink:
+        update = self.optimizer.track(table.values)
+
+        def apply_everyones(users: slice | Tensor, gradient: Tensor) -> None:
+            assert isinstance(users, Tensor)
+            update(*(self._group.join_shares(mine.contiguous(), self._batch_size) for mine in (users, gradient)))
+
+        return apply_everyones
+
     def _set_trainable(self, trainable: bool) -> None:
         for parameter in self.parameters.values():
             parameter.requires_grad_(trainable)
-        for table, sink in zip(self.tables.values(), self._sinks, strict=True):
+        for table, sink in zip((self.tables | self._user_tables).values(), self._sinks, strict=True):
             table.sink = sink if trainable else None
 
 

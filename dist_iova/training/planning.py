@@ -1,6 +1,6 @@
 """The memory that a job will need, found from the model's shapes alone, and the layout that follows from it."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -8,8 +8,9 @@ from torch import nn
 from dist_iova import models
 from dist_iova.config import Config
 from dist_iova.errors import InputError
+from dist_iova.models.base import Model, Trained
 from dist_iova.ops.fast import KEPT_LOGIT_BYTES
-from dist_iova.ops.layers import Catalogue, Table
+from dist_iova.ops.layers import Catalogue, Head, Table
 from dist_iova.ops.plain import PlainOps
 from dist_iova.parallel.group import Group
 from dist_iova.parallel.memory import GIB
@@ -18,73 +19,77 @@ from dist_iova.training.saves import COPY_LIMIT_BYTES
 LAYOUTS = "users", "items"
 _RUNTIME_BYTES = {"cpu": GIB // 2, "cuda": 3 * GIB // 2}  # the libraries, and the tiles of the wide operations
 _COPIES_OF_AN_ACTIVATION = 4  # around its non-linearity, going forward and back
+_BYTES_AN_EVENT = 32  # a solved model has the rows by user and by item, and makes the one from the other
 _MOST_WORKERS = 1024
 
 
-class Shape(NamedTuple):
-    """In float32 values."""
-
-    per_item: int  # over all tables
-    head_width: int
-    trunk: int
-    per_user: int  # over all layers' outputs
-    multinomial: bool
-
-    @classmethod
-    def of(cls, config: Config) -> "Shape":
-        with torch.device("meta") as meta:
-            model = models.build(config, Catalogue(1, PlainOps(), Group(meta)))
-        per_item = sum(module.values.numel() for module in model.modules() if isinstance(module, Table))
-        per_user = per_item + sum(module.out_features for module in model.modules() if isinstance(module, nn.Linear))
-        trunk, head = sum(map(torch.numel, model.parameters())), model.head
-        return cls(per_item, head.weight.values.numel(), trunk, per_user, head.likelihood == "multinomial")
+def outline(config: Config, summary: dict[str, Any]) -> Model:
+    """The model with shapes, and no memory."""
+    with torch.device("meta") as meta:
+        return models.build(config, Catalogue.of(summary, PlainOps(), Group(meta), "fp32"))
 
 
 class Planner:
     """`config` has its training settings resolved; `summary` is the store's."""
 
     def __init__(self, config: Config, summary: dict[str, Any]) -> None:
-        self._config, self._summary, self._shape = config, summary, Shape.of(config)
+        self._config, self._summary, self._model = config, summary, outline(config, summary)
         self._batch = min(int(config.train.batch_size), summary["users"])
+        modules = list(self._model.modules())
+        self._widths = [module.values[0].numel() for module in modules if isinstance(module, Table)]
+        self._outputs = sum(module.out_features for module in modules if isinstance(module, nn.Linear))
+        self._head = next((module for module in modules if isinstance(module, Head)), None)
+        self._weight_bytes = sum(tensor.nbytes for tensor in self._model.state_dict().values())
+
+    def weight_bytes(self, layout: str, workers: int) -> int:
+        return self._weight_bytes - 4 * (self._summary["items"] - self._held(layout, workers)) * sum(self._widths)
 
     def training_bytes(self, layout: str, workers: int) -> int:
         """On the worker that needs most."""
-        train, shape, exact = self._config.train, self._shape, self._config.train.head == "exact"
-        items, share = self._held(layout, workers), -(-self._batch // workers)
+        train, model, exact = self._config.train, self._model, self._config.train.head == "exact"
+        items, weights = self._held(layout, workers), self.weight_bytes(layout, workers)
+        share = -(-self._batch // workers)
         rows = self._batch if layout == "items" else share
-        weights = 4 * (items * shape.per_item + shape.trunk)
-        optimizer = getattr(self._config.model, "optimizer", None)
+        needs = _RUNTIME_BYTES[train.device] + weights + 4 * model.scratch_values(rows)
+        needs += weights * (weights <= COPY_LIMIT_BYTES)  # the best so far
+        if not isinstance(model, Trained):
+            return needs + _BYTES_AN_EVENT * self._summary["train"]
         logit_size = 2 if train.precision == "bf16" else 4
-        head = items * shape.head_width * logit_size
-        needs = [
-            (_RUNTIME_BYTES[train.device] + weights, True),
-            (2 * weights, optimizer is None or optimizer.name == "adam"),
-            (weights, weights <= COPY_LIMIT_BYTES),  # the best so far
-            (weights, exact and layout == "users" and workers > 1),  # the gradient
+        head = items * self._head.weight.values.shape[1] * logit_size if self._head else 0
+        keeps_logits = exact and self._head is not None and self._head.likelihood == "multinomial"
+        more = [
+            (2 * weights, model.phases()[0].optimizer.name == "adam"),
+            (weights, exact and layout == "users" and workers > 1),  # the gradient that is summed
+            (weights, not model.fused),  # and autograd's own
             (head, exact and train.precision == "bf16"),
-            (min(rows * items * logit_size, max(KEPT_LOGIT_BYTES, head)), exact and shape.multinomial),
+            (min(rows * items * logit_size, max(KEPT_LOGIT_BYTES, head)), keeps_logits),
             (4 * rows * min(train.negatives, items) * 2, not exact),
             (4 * rows * items * _COPIES_OF_AN_ACTIVATION, train.kernels == "plain"),
-            (4 * (share * shape.per_user + (rows - share) * shape.per_item) * _COPIES_OF_AN_ACTIVATION, True),
+            (4 * (share * self._outputs + rows * sum(self._widths)) * _COPIES_OF_AN_ACTIVATION, True),
         ]
-        return sum(size for size, applies in needs if applies)
+        return needs + sum(size for size, applies in more if applies)
 
     def training_layout(self, workers: int, capacity: int) -> str:
         """Of those that are allowed and fit, the one that moves fewer bytes."""
-        wanted, plain = self._config.parallel.layout, self._config.train.kernels == "plain"
-        if plain and wanted == "items":
-            raise InputError(
-                "Setting parallel.layout is 'items', but plain kernels hold the whole catalogue. Use users."
-            )
-        allowed = ["users"] if plain else [wanted] if wanted != "auto" else self._by_traffic(workers)
+        wanted, name = self._config.parallel.layout, self._config.model.name
+        if wanted == "items" and not self.can_slice:
+            whose = "plain kernels hold" if self._model.fused else f"the model {name} holds"
+            raise InputError(f"Setting parallel.layout is 'items', but {whose} the whole catalogue. Use users.")
+        allowed = ["users"] if not self.can_slice else [wanted] if wanted != "auto" else self._by_traffic(workers)
         for layout in allowed:
             if self.training_bytes(layout, workers) <= capacity:
                 return layout
         need = min(self.training_bytes(layout, workers) for layout in allowed)
+        items, width = self._summary["items"], max(self._widths)
         raise InputError(
             f"Training needs about {need / GIB:,.1f} GiB on each of {workers} worker(s), which have "
-            f"{capacity / GIB:,.1f} GiB. {self._what_would_fit(workers, capacity, need)}"
+            f"{capacity / GIB:,.1f} GiB: the largest float32 matrix of {name} is {items:,} × {width:,}, or "
+            f"{4 * items * width / 1e9:,.0f} GB. {self._what_would_fit(workers, capacity, need)}"
         )
+
+    @property
+    def can_slice(self) -> bool:
+        return self._model.fused and self._config.train.kernels != "plain"
 
     def _held(self, layout: str, workers: int) -> int:
         owners = workers if layout == "items" else 1
@@ -99,14 +104,10 @@ class Planner:
         return ["items", "users"] if workers > 1 and self._batch < rows else ["users", "items"]
 
     def _what_would_fit(self, workers: int, capacity: int, need: int) -> str:
-        counts = range(workers, _MOST_WORKERS + 1)
+        counts = range(workers, _MOST_WORKERS + 1) if self.can_slice else ()
         enough = next((count for count in counts if self.training_bytes("items", count) <= capacity), None)
         runtime = _RUNTIME_BYTES[self._config.train.device]
         part = max(capacity - runtime, 0) / (need - runtime)
-        smaller = (
-            f"layers (model.latent, model.encoder_layers, model.decoder_layers) or a catalogue (prepare --min-item) "
-            f"of about {part:.2g} times the size"
-        )
-        if enough is None:
-            return f"It would fit with {smaller}."
-        return f"It would fit on {enough} workers of that size with parallel.layout=items, or with {smaller}."
+        smaller = f"a model of {part:.2g} times the size: narrower layers, or fewer items (prepare --min-item)"
+        more = f"on {enough} workers of that size with parallel.layout=items, or " if enough else ""
+        return f"It would fit {more}with {smaller}."

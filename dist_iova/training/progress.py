@@ -34,7 +34,7 @@ class ProgressDisplay:
                 if epochs or batches:
                     more = f" and {batches:,} batches" if batches else ""
                     self._console.print(f"Resuming from the checkpoint after {epochs} epochs{more}.")
-                self._bar.reset(self._task, completed=epochs * users + batches * self._train["batch_size"])
+                self._bar.reset(self._task, completed=epochs * users)
                 self._expect(best_epoch, validated=False)
                 self._bar.start()
             case Notice(text):
@@ -45,8 +45,10 @@ class ProgressDisplay:
             case EpochEnded(record, best_epoch):
                 metric = self._train["metric"]
                 score = record.get(f"validation/{metric}")
-                loss = next(value for name, value in record.items() if name.endswith("/loss"))
-                line = f"epoch {record['epoch']}  loss {loss:.2f}  {record['users_per_second']:,.0f} users/s"
+                figures = [name for name in record if name.endswith("/loss") or name.startswith("solve/")]
+                line = f"epoch {record['epoch']}  "
+                line += "".join(f"{name.partition('/')[2]} {record[name]:.5g}  " for name in figures[:1])
+                line += f"{record['users_per_second']:,.0f} users/s"
                 if score is not None:
                     line += f"  validation {metric} {score:.4f} (best: epoch {best_epoch})"
                 self._expect(best_epoch, validated=score is not None)

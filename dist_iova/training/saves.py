@@ -11,7 +11,7 @@ from dist_iova.models.base import Model
 from dist_iova.runs.folder import CHECKPOINTS, WEIGHTS
 from dist_iova.runs.snapshot import Snapshot, Tensors, saving
 from dist_iova.training.events import Link, Notice
-from dist_iova.training.stepper import Stepper
+from dist_iova.training.fitter import Fitter
 
 COPY_LIMIT_BYTES = 1 << 30  # larger best weights go straight to storage, rather than be held twice
 SAVING_SHARE = 0.04  # of the training time
@@ -25,15 +25,15 @@ class Standing:
     epochs: int = 0
     batches: int = 0  # of the next epoch
     best_epoch: int = 0
-    best_score: float = -1.0
+    best_score: float = 0.0
     elapsed_seconds: float = 0.0
 
 
 class Saves:
     """Every worker calls each method at the same point, but for `due`."""
 
-    def __init__(self, folder: Location, settings: CheckpointSettings, model: Model, stepper: Stepper) -> None:
-        self._folder, self._settings, self._stepper, self._group = folder, settings, stepper, stepper.group
+    def __init__(self, folder: Location, settings: CheckpointSettings, model: Model, fitter: Fitter) -> None:
+        self._folder, self._settings, self._fitter, self._group = folder, settings, fitter, fitter.group
         self._live = Tensors.of(model)
         held = sum(tensor.nbytes for tensor in model.state_dict().values())
         self._copies = max(self._group.everyones(held)) <= COPY_LIMIT_BYTES
@@ -62,7 +62,7 @@ class Saves:
         start = time.perf_counter()
         self.save_best()
         path = self._folder / CHECKPOINTS / f"epoch-{standing.epochs:07}-batch-{standing.batches:09}"
-        notes = {"standing": asdict(standing), "counters": self._stepper.counters()}
+        notes = {"standing": asdict(standing), "counters": self._fitter.counters()}
         Snapshot.write(path, self._state(), notes, self._group)
         self._group.led(lambda: self._prune(path, standing.best_epoch))
         self._last = time.perf_counter()
@@ -89,16 +89,12 @@ class Saves:
         if standing.best_epoch:
             Snapshot.open(self._weights(standing.best_epoch)).verify(self._group.slice_of(self._live.items))
         checkpoint.read_into(self._state())
-        self._stepper.restored(checkpoint.notes["counters"])
+        self._fitter.restored(checkpoint.notes["counters"])
         return standing
 
     def _state(self) -> Tensors:
-        """The weights, and each phase's optimiser state for them."""
-        narrow, wide = dict(self._live.narrow), dict(self._live.wide)
-        for runner in self._stepper.runners:
-            for state, added in zip((narrow, wide), runner.optimizer_state(), strict=True):
-                state |= {f"optimizer/{runner.phase.name}/{name}": tensor for name, tensor in added.items()}
-        return self._live._replace(narrow=narrow, wide=wide)
+        narrow, wide = self._fitter.optimizer_state()
+        return self._live._replace(narrow=self._live.narrow | narrow, wide=self._live.wide | wide)
 
     def _weights(self, epoch: int) -> Location:
         return self._folder / WEIGHTS / f"epoch-{epoch:07}"

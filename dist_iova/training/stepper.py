@@ -1,24 +1,25 @@
 """One batch through a model's phases."""
 
-import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from torch import Tensor
 
+from dist_iova.config import TrainSettings
+from dist_iova.data.feed import Feed
+from dist_iova.data.matrix import TRAIN
 from dist_iova.data.rows import Rows
-from dist_iova.errors import DivergedError
-from dist_iova.models.base import Carry, Model
+from dist_iova.models.base import Carry, Trained
 from dist_iova.ops.batch import Batch
 from dist_iova.ops.sampled import Sampler
 from dist_iova.parallel.group import Group
+from dist_iova.training.fitter import Fitter
 from dist_iova.training.graphs import Graphs, Work
 from dist_iova.training.phase import PhaseRunner
-from dist_iova.training.stopwatch import Stopwatch
-
-COMMUNICATION = "communication"
 
 
 class _Plan(NamedTuple):
@@ -28,14 +29,25 @@ class _Plan(NamedTuple):
     phases: list[tuple[str, Work]]
 
 
-class Stepper:
+class Stepper(Fitter):
     def __init__(
-        self, model: Model, group: Group, seed: int, users: int, sampler: Sampler | None, graphs: Graphs | None
+        self,
+        model: Trained,
+        feed: Feed,
+        group: Group,
+        train: TrainSettings,
+        sampler: Sampler | None,
+        graphs: Graphs | None,
     ) -> None:
-        self.group, self.watch = group, Stopwatch(group.device)
-        self._catalogue, self._seed, self._users = model.catalogue, seed, users
+        super().__init__(group, [phase.name for phase in model.phases()])
+        self._model, self._catalogue, self._feed, self._users = (
+            model,
+            model.catalogue,
+            feed,
+            feed.matrix.training_users(),
+        )
+        self._seed, self._batch_size = train.seed, int(train.batch_size)
         self._replicas, self._sampler, self._graphs = group.replicas(model.catalogue.owners), sampler, graphs
-        self.steps, self.bytes_sent = 0, 0.0
         self._step = torch.zeros((), dtype=torch.int64, device=group.device)
         self._epochs = torch.zeros((), dtype=torch.float64, device=group.device)
         self._plans: dict[tuple[object, ...], _Plan] = {}
@@ -45,11 +57,21 @@ class Stepper:
             for phase in model.phases()
         ]
 
-    def step(self, everyone: Rows) -> None:
+    def epoch(self, number: int, batches_done: int) -> Iterator[float]:
+        rng, users, size = np.random.default_rng([self._seed, number]), self._users, self._batch_size
+        passes = range(self._model.passes)
+        batches = [batch for _ in passes for batch in np.split(rng.permutation(users), range(size, len(users), size))]
+        if not batches_done:
+            self._model.begin_epoch()
+        for place, block in enumerate(self._feed.blocks(batches[batches_done:]), batches_done):
+            self.step(block.rows(TRAIN), place * len(passes) // len(batches))
+            yield (place + 1) / len(batches)
+
+    def step(self, everyone: Rows, in_pass: int = 0) -> None:
         """Train on a global batch, of which this worker takes its share."""
         self.steps += 1
         for_tables = everyone.take(self._replicas.share(everyone.size))
-        due = [runner for runner in self.runners if self.steps % runner.phase.every == 0]
+        due = [runner for runner in self.runners if runner.phase.is_due(self.steps, in_pass)]
         key = everyone.size, everyone.items.data_ptr(), *due
         if key not in self._plans:
             self._plans[key] = self._plan(for_tables, everyone.size, due)
@@ -64,7 +86,7 @@ class Stepper:
         self._users_by_phase.update({runner.phase.name: everyone.size * runner.phase.repeats for runner in due})
 
     def figures(self, *, reset: bool) -> dict[str, float]:
-        """Means over users since the last reset, the same on every worker. Stops the run if one is not finite."""
+        """Means over users."""
         means = {
             f"{phase}/{name}": total / self._users_by_phase[phase]
             for phase, totals in self._figure_totals().items()
@@ -74,18 +96,20 @@ class Stepper:
             self._users_by_phase.clear()
             for runner in self.runners:
                 runner.figure_sums.zero_()
-        for name, value in means.items():
-            if not math.isfinite(value):
-                raise DivergedError(f"{name} is {value} at step {self.steps}")
-        return means
+        return self._checked(means)
+
+    def optimizer_state(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        narrow, wide = dict[str, Tensor](), dict[str, Tensor]()
+        for runner in self.runners:
+            for state, added in zip((narrow, wide), runner.optimizer_state(), strict=True):
+                state |= {f"optimizer/{runner.phase.name}/{name}": tensor for name, tensor in added.items()}
+        return narrow, wide
 
     def counters(self) -> dict[str, Any]:
-        """All that a checkpoint needs beside the tensors."""
         figures = {"figures": self._figure_totals(), "users": dict(self._users_by_phase)}
         return {"steps": self.steps, "epochs": self._epochs.item(), **figures}
 
     def restored(self, counters: dict[str, Any]) -> None:
-        """Go on from `counters`, with weights that have just been loaded."""
         self.steps, self._users_by_phase = counters["steps"], Counter(counters["users"])
         self._step.fill_(self.steps)
         self._epochs.fill_(counters["epochs"])
@@ -107,17 +131,13 @@ class Stepper:
         }
 
     def _exchange(self, collective: Callable[[], object], sent: float) -> None:
-        def measured() -> None:
-            self.bytes_sent += sent
-            with self.watch(COMMUNICATION):
-                collective()
-
+        measured = partial(self._measured, collective, sent)
         self._graphs.outside(measured) if self._graphs else measured()
 
     def _plan(self, for_tables: Rows, global_size: int, due: list[PhaseRunner]) -> _Plan:
-        for_tables = Rows(for_tables.items, torch.empty_like(for_tables.spans))
+        for_tables = for_tables._replace(spans=torch.empty_like(for_tables.spans))
         mine = for_tables.take(self._catalogue.owners.share(for_tables.size))
-        batch = Batch(mine, for_tables, 1 / global_size, self._epochs, self._step, self._seed, self._catalogue.ops)
+        batch = Batch(mine, for_tables, global_size, self._epochs, self._step, self._seed, self._catalogue.ops)
         carry: Carry = {}
 
         def run(runner: PhaseRunner) -> None:
@@ -126,7 +146,7 @@ class Stepper:
                 runner.update()
             if runner is due[-1]:
                 self._step.add_(1)
-                self._epochs.add_(global_size / self._users)
+                self._epochs.add_(global_size / (len(self._users) * self._model.passes))
 
         prepared = self._graphs.replayed if self._graphs else lambda work: work
         return _Plan(batch, [(runner.phase.name, prepared(partial(run, runner))) for runner in due])

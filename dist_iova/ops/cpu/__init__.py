@@ -8,6 +8,7 @@ from dist_iova.ops.cpu.head import add_log_sum_exp, logits_to_gradient
 from dist_iova.ops.cpu.noise import uniform
 from dist_iova.ops.cpu.pairs import pair_scores, pair_sums
 from dist_iova.ops.cpu.product import linear, product
+from dist_iova.ops.cpu.sparse import row_grams, row_sums, sparse_product
 from dist_iova.ops.cpu.step import step
 from dist_iova.ops.cpu.top_k import best_first, keep_best
 
@@ -22,6 +23,9 @@ __all__ = [
     "pair_scores",
     "pair_sums",
     "product",
+    "row_grams",
+    "row_sums",
+    "sparse_product",
     "step",
     "uniform",
 ]

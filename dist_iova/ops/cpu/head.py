@@ -85,4 +85,5 @@ def logits_to_gradient(
     logits: Tensor, bias: Tensor, first: int, rows: Rows, normaliser: Tensor | None, losses: Tensor
 ) -> None:
     multinomial, shifts = normaliser is not None, losses[:0] if normaliser is None else normaliser
-    _logits_to_gradient(array(logits), array(bias), first, *map(array, rows), multinomial, array(shifts), array(losses))
+    targets = array(rows.items), array(rows.spans)
+    _logits_to_gradient(array(logits), array(bias), first, *targets, multinomial, array(shifts), array(losses))

@@ -53,7 +53,7 @@ def _keep_best(scores: Array, bias: Array, first: int, items: Array, spans: Arra
 
 
 def keep_best(scores: Tensor, bias: Tensor, first: int, seen: Rows, best: Tensor) -> Tensor:
-    _keep_best(array(scores), array(bias), first, *map(array, seen), array(best))
+    _keep_best(array(scores), array(bias), first, array(seen.items), array(seen.spans), array(best))
     return best
 
 

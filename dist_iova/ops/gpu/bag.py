@@ -54,7 +54,7 @@ def _launch(table: Tensor, first: int, hidden: Tensor, rows: Rows, dropout: Drop
     height, width = table.shape
     noise = *dropout.stream, dropout.threshold, dropout.gain
     _bag[rows.size, triton.cdiv(width, _COLUMNS)](
-        table, first, height, hidden, width, *rows, *noise, BACKWARD=backward, ENTRIES=_ENTRIES, COLUMNS=_COLUMNS
+        table, first, height, hidden, width, *rows[:2], *noise, BACKWARD=backward, ENTRIES=_ENTRIES, COLUMNS=_COLUMNS
     )
 
 

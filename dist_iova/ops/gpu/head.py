@@ -87,5 +87,5 @@ def logits_to_gradient(
     logits: Tensor, bias: Tensor, first: int, rows: Rows, normaliser: Tensor | None, losses: Tensor
 ) -> None:
     _logits_to_gradient[(len(logits),)](
-        logits, bias, len(bias), first, *rows, normaliser, losses, BLOCK=_BLOCK, ENTRIES=_ENTRIES, num_warps=_WARPS
+        logits, bias, len(bias), first, *rows[:2], normaliser, losses, BLOCK=_BLOCK, ENTRIES=_ENTRIES, num_warps=_WARPS
     )

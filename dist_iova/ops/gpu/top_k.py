@@ -61,7 +61,7 @@ def keep_best(scores: Tensor, bias: Tensor, first: int, seen: Rows, best: Tensor
         )
         return out
 
-    _hide[(rows,)](scores, width, first, *seen, ENTRIES=_ENTRIES)
+    _hide[(rows,)](scores, width, first, seen.items, seen.spans, ENTRIES=_ENTRIES)
     chosen = keys(None, width // _BLOCK).topk(min(k, width // _BLOCK), sorted=False).indices.contiguous()
     return torch.cat([best, keys(chosen, chosen.shape[1])], 1).topk(k, sorted=False).values
 

@@ -1,0 +1,7 @@
+# RecVAE on MovieLens-1M, as chosen on its validation split.
+model:
+  name: recvae
+  gamma: 0.007
+  dropout: 0.5
+train:
+  patience: 6

@@ -1,0 +1,48 @@
+"""BPR (Rendle, Freudenthaler, Gantner and Schmidt-Thieme, 2009): a touched item should outscore an untouched one."""
+
+import torch
+import torch.nn.functional as F
+from pydantic import NonNegativeFloat, PositiveInt
+from torch import Tensor
+
+from dist_iova.config import ModelSettings, OptimizerSettings
+from dist_iova.data.rows import Rows
+from dist_iova.models.base import Carry, Figures, Phase, Trained
+from dist_iova.ops.batch import Batch
+from dist_iova.ops.layers import Catalogue, Head
+from dist_iova.ops.pairs import pair_products
+from dist_iova.ops.user_table import UserTable
+
+
+class BprSettings(ModelSettings):
+    factors: PositiveInt = 64
+    penalty: NonNegativeFloat = 0.005  # on the squared lengths of a triple's three vectors
+    optimizer: OptimizerSettings = OptimizerSettings(learning_rate=1e-2)
+
+
+class Bpr(Trained):
+    Settings = BprSettings
+    settings: BprSettings
+    serves_strangers = False
+
+    def __init__(self, settings: BprSettings, catalogue: Catalogue) -> None:
+        super().__init__(settings, catalogue)
+        self.users, self.head = UserTable(catalogue, settings.factors), Head(catalogue, settings.factors, "bernoulli")
+
+    def phases(self) -> list[Phase]:
+        return [Phase("factors", self, self.preference, self.settings.optimizer)]
+
+    def preference(self, batch: Batch, carry: Carry) -> Figures:
+        """One triple for each of the batch's events."""
+        users, items, bias = self.users(batch), self.head.weight.differentiable(), self.head.bias.differentiable()
+        row, item = batch.rows.entries()
+        both = torch.cat([item, batch.untouched(row, item, len(items), 1)[:, 0]])
+        own, other = (
+            pair_products(self.ops, users, items, row.repeat(2), both) + bias.index_select(0, both)
+        ).tensor_split(2)
+        lengths = users.square().sum(1) @ batch.rows.lengths.float()
+        lengths = lengths + items.square().sum(1) @ both.bincount(minlength=len(items)).float()
+        return {"loss": batch.mean(F.softplus(other - own)) + self.settings.penalty * batch.mean(lengths)}
+
+    def embed(self, history: Rows) -> Tensor:
+        return self.users.of(history.users)

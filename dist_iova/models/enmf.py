@@ -1,0 +1,57 @@
+"""ENMF (Chen, Zhang, Zhang, Liu and Ma, 2020): squared error over every item, at the cost of the touched ones."""
+
+import torch
+from pydantic import PositiveInt
+from torch import nn
+
+from dist_iova.config import Auto, Fraction, ModelSettings, OptimizerSettings
+from dist_iova.data.rows import Rows
+from dist_iova.models.base import Carry, Figures, Phase, Trained
+from dist_iova.ops.batch import Batch
+from dist_iova.ops.interface import Ranking
+from dist_iova.ops.layers import Catalogue, Ranker, Table
+from dist_iova.ops.least_squares import solve_rows
+from dist_iova.ops.pairs import pair_products
+from dist_iova.ops.user_table import UserTable
+
+FOLD_IN_STEPS = 5
+
+
+class EnmfSettings(ModelSettings):
+    factors: PositiveInt = 64
+    dropout: Fraction = 0.3
+    negative_weight: Fraction | Auto = "auto"
+    optimizer: OptimizerSettings = OptimizerSettings(learning_rate=1e-2)
+
+
+class Enmf(Trained):
+    Settings = EnmfSettings
+    settings: EnmfSettings
+
+    def __init__(self, settings: EnmfSettings, catalogue: Catalogue) -> None:
+        super().__init__(settings, catalogue)
+        self.users, self.items = UserTable(catalogue, settings.factors), Table(catalogue, settings.factors)
+        self.importance = nn.Parameter(torch.full((settings.factors,), 0.1))
+        self.ranker = Ranker(catalogue)
+        # The authors' 0.5 on MovieLens-1M and 0.05 on Yelp, joined by a power of the density.
+        given = settings.negative_weight
+        self.negative_weight = min(5 * catalogue.density**0.7, 0.5) if given == "auto" else given
+
+    def phases(self) -> list[Phase]:
+        return [Phase("factors", self, self.squared_error, self.settings.optimizer)]
+
+    def squared_error(self, batch: Batch, carry: Carry) -> Figures:
+        settings, items, weight = self.settings, self.items.differentiable(), self.negative_weight
+        users = self.users(batch) * batch.dropout("dropout", batch.rows.users, settings.factors, settings.dropout)
+        users, nothing = users * self.importance, items.new_zeros(())
+        own = pair_products(self.ops, users, items, *batch.rows.entries())
+        everything = self.ops.linear(users, self.ops.linear(items.T, items.T, nothing), nothing) * users
+        return {"loss": batch.mean(((1 - weight) * own - 2) * own + 1) + weight * batch.mean(everything)}
+
+    def lists(self, history: Rows, seen: Rows, k: int) -> Ranking:
+        """From the vector that minimises a history's expected loss under dropout, so that anyone can be served."""
+        items, weight, rate = self.items.padded, self.negative_weight, self.settings.dropout
+        shared = weight * self.ops.product(items.T, items.T)
+        diagonal = (shared.diagonal() + (1 - weight) * self.ops.row_sums(items.square(), history)) * rate / (1 - rate)
+        users = solve_rows(self.ops, history, items, shared, diagonal, FOLD_IN_STEPS, weight=1 - weight)
+        return self.ops.top_k(users, items, self.ranker.padded, seen, k)

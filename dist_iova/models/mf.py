@@ -1,0 +1,62 @@
+"""Matrix factorisation of explicit ratings. It fits what is left of each rating after its item's mean."""
+
+from typing import Any
+
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor
+
+from dist_iova.config import ModelSettings
+from dist_iova.data.rows import Rows
+from dist_iova.models.alternating import Alternating
+from dist_iova.models.base import TrainingRows
+from dist_iova.ops.layers import Catalogue
+
+
+class MfSettings(ModelSettings):
+    factors: PositiveInt = 32
+    penalty: PositiveFloat = 4.0  # λ, in standard deviations of the ratings
+    penalty_per_rating: NonNegativeFloat = 0.05  # added to it
+    shrink: NonNegativeFloat = 10.0  # how many ratings at the overall mean each item's mean starts with
+
+
+class Mf(Alternating):
+    Settings = MfSettings
+    settings: MfSettings
+    predicts_ratings = True
+    scale: Tensor  # the ratings' least, greatest and standard deviation
+
+    def __init__(self, settings: MfSettings, catalogue: Catalogue) -> None:
+        super().__init__(settings, catalogue)
+        self.register_buffer("scale", torch.zeros(3))
+
+    def training_defaults(self) -> dict[str, Any]:
+        return super().training_defaults() | {"metric": "rmse"}
+
+    def shared_term(self, others: Tensor) -> Tensor:
+        return others.new_zeros(others.shape[1], others.shape[1])
+
+    def ridge(self, lengths: Tensor, others: int) -> Tensor:
+        return (self.settings.penalty + self.settings.penalty_per_rating * lengths) * self.scale[2]
+
+    def solve(self, data: TrainingRows, round: int) -> dict[str, float]:
+        if round == 0:
+            _, item, ratings = data.rows.valued_entries()
+            item, ratings = item[ratings.isfinite()], ratings[ratings.isfinite()].double()
+            mean, items = ratings.mean(), self.catalogue.items
+            counts = item.bincount(minlength=items) + self.settings.shrink
+            self.ranker.fill(mean + item.bincount(ratings - mean, items) / counts.clamp(min=1))
+            self.scale.copy_(torch.stack([*ratings.aminmax(), ratings.std(correction=0).clamp(min=1e-6)]))
+        return super().solve(data, round)
+
+    def targets(self, rows: Rows) -> Rows:
+        """Events with no rating are left out, but a history with no ratings at all is of items rated highest."""
+        row, item, ratings = rows.valued_entries()
+        ratings = self.scale[1].expand_as(ratings) if rows.values is None else ratings
+        rated = ratings.isfinite()
+        offsets = torch.cat([row.new_zeros(1), row[rated].bincount(minlength=rows.size).cumsum(0)])
+        return Rows.packed(item[rated].int(), offsets, (ratings - self.ranker.values[item])[rated])
+
+    def predict(self, history: Rows, row: Tensor, item: Tensor) -> Tensor:
+        ratings = self.ops.pair_scores(self.embed(history), self.items.values, row, item) + self.ranker.values[item]
+        return ratings.clamp(self.scale[0], self.scale[1])

@@ -1,0 +1,25 @@
+"""Popularity: an item's score is the number of training users who touched it."""
+
+from typing import Any
+
+from dist_iova.data.rows import Rows
+from dist_iova.models.base import Solved, TrainingRows
+from dist_iova.ops.interface import Ranking
+from dist_iova.ops.layers import Catalogue, Ranker
+
+
+class Pop(Solved):
+    def __init__(self, settings: Any, catalogue: Catalogue) -> None:
+        super().__init__(settings, catalogue)
+        self.counts = Ranker(catalogue)
+
+    def rounds(self, validated: bool) -> int:
+        return 1
+
+    def solve(self, data: TrainingRows, round: int) -> dict[str, float]:
+        self.counts.fill(data.counts())
+        return {}
+
+    def lists(self, history: Rows, seen: Rows, k: int) -> Ranking:
+        counts = self.counts.padded
+        return self.counts.top_k(lambda rows: counts.new_zeros(seen.take(rows).size, len(counts)), seen, k)

@@ -1,0 +1,101 @@
+"""RecVAE (Shenbin, Alekseev, Tutubalina, Malykh and Nikolenko, 2020): a deep encoder, held near its earlier self."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from dist_iova.config import Fraction, ModelSettings, OptimizerSettings
+from dist_iova.data.rows import Rows
+from dist_iova.models.base import Carry, Figures, Phase, Trained
+from dist_iova.models.layers import Dense, Gaussian
+from dist_iova.ops.batch import Batch
+from dist_iova.ops.layers import Bag, Catalogue, Head
+
+_STANDARD, _EARLIER, _BROAD = map(math.log, (0.15, 0.75, 0.1))  # the prior's mixture
+_BROAD_LOG_VARIANCE = 10.0
+
+
+class RecVaeSettings(ModelSettings):
+    width: PositiveInt = 600
+    depth: PositiveInt = 5
+    latent: PositiveInt = 200
+    dropout: Fraction = 0.5
+    gamma: NonNegativeFloat = 0.007  # the KL's weight for each item of a history
+    norm_epsilon: PositiveFloat = 0.1
+    encoder_passes: PositiveInt = 3
+    decoder_passes: PositiveInt = 1
+    optimizer: OptimizerSettings = OptimizerSettings(learning_rate=5e-4)
+    decoder_optimizer: OptimizerSettings = OptimizerSettings(learning_rate=1e-3)
+
+
+class Encoder(nn.Module):
+    def __init__(self, settings: RecVaeSettings, catalogue: Catalogue) -> None:
+        super().__init__()
+        width = settings.width
+        self.bag = Bag(catalogue, width)
+        self.layers = nn.ModuleList(Dense(catalogue, width, width) for _ in range(settings.depth - 1))
+        self.norms = nn.ModuleList(nn.LayerNorm(width, settings.norm_epsilon) for _ in range(settings.depth))
+        self.out = Dense(catalogue, width, 2 * settings.latent)
+
+    def forward(self, bagged: Tensor) -> Gaussian:
+        first, *norms = self.norms
+        hidden = total = first(F.silu(bagged))
+        for layer, norm in zip(self.layers, norms, strict=True):
+            hidden = norm(F.silu(layer(hidden) + total))
+            total = total + hidden
+        return Gaussian.from_halves(self.out(hidden))
+
+
+class RecVae(Trained):
+    Settings = RecVaeSettings
+    settings: RecVaeSettings
+    fused = True
+
+    def __init__(self, settings: RecVaeSettings, catalogue: Catalogue) -> None:
+        super().__init__(settings, catalogue)
+        self.encoder, self.earlier = Encoder(settings, catalogue), Encoder(settings, catalogue).requires_grad_(False)
+        self.head = Head(catalogue, settings.latent, "multinomial")
+
+    @property
+    def passes(self) -> int:
+        return self.settings.encoder_passes + self.settings.decoder_passes
+
+    def training_defaults(self) -> dict[str, Any]:
+        return {"patience": 8}
+
+    def phases(self) -> list[Phase]:
+        settings, turn = self.settings, self.settings.encoder_passes
+        return [
+            Phase("encoder", self.encoder, self.evidence_bound, settings.optimizer, passes=range(turn)),
+            Phase(
+                "decoder", self.head, self.reconstruction, settings.decoder_optimizer, passes=range(turn, self.passes)
+            ),
+        ]
+
+    def begin_epoch(self) -> None:
+        self.earlier.load_state_dict(self.encoder.state_dict())
+
+    def evidence_bound(self, batch: Batch, carry: Carry) -> Figures:
+        posterior = self.encoder(self.encoder.bag(batch, self.settings.dropout))
+        z = posterior.sample(batch.normal("z", self.settings.latent))
+        earlier = self.earlier(self.earlier.bag(batch, 0.0)).log_densities(z) + _EARLIER
+        squares, constant = z.square() / 2, math.log(2 * math.pi) / 2
+        standard = (_STANDARD - constant) - squares
+        broad = (_BROAD - constant - _BROAD_LOG_VARIANCE / 2) - squares * math.exp(-_BROAD_LOG_VARIANCE)
+        prior = torch.stack([standard, earlier, broad]).logsumexp(0)
+        kl = (posterior.log_densities(z) - prior).sum(1)
+        reconstruction = self.head(z, batch)
+        loss = reconstruction + self.settings.gamma * batch.mean(kl * batch.rows.lengths)
+        return {"loss": loss, "reconstruction": reconstruction, "kl": batch.mean(kl)}
+
+    def reconstruction(self, batch: Batch, carry: Carry) -> Figures:
+        """The decoder learns from clean rows."""
+        z = self.encoder(self.encoder.bag(batch, 0.0)).sample(batch.normal("z", self.settings.latent))
+        return {"loss": self.head(z, batch)}
+
+    def embed(self, history: Rows) -> Tensor:
+        return self.encoder(self.encoder.bag.clean(history)).mean.contiguous()

@@ -1,0 +1,30 @@
+"""WMF, or iALS (Hu, Koren and Volinsky, 2008), in the form of Rendle, Krichene, Zhang and Koren (2022)."""
+
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor
+
+from dist_iova.config import Auto, ModelSettings
+from dist_iova.models.alternating import Alternating
+
+
+class WmfSettings(ModelSettings):
+    factors: PositiveInt = 64
+    penalty: PositiveFloat = 0.01  # λ, for each unit of a row's weight
+    unobserved_weight: PositiveFloat | Auto = "auto"  # α₀
+
+
+class Wmf(Alternating):
+    Settings = WmfSettings
+    settings: WmfSettings
+
+    @property
+    def unobserved_weight(self) -> float:
+        """`auto` follows the published 0.3 on MovieLens-1M and 0.1 on MovieLens-20M."""
+        given = self.settings.unobserved_weight
+        return 1.6 * self.catalogue.density**0.5 if given == "auto" else given
+
+    def shared_term(self, others: Tensor) -> Tensor:
+        return self.unobserved_weight * self.ops.product(others.T, others.T)
+
+    def ridge(self, lengths: Tensor, others: int) -> Tensor:
+        return self.settings.penalty * (lengths + self.unobserved_weight * others)

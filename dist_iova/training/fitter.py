@@ -1,0 +1,51 @@
+"""What the loop asks of a way of fitting."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from dist_iova.errors import DivergedError
+from dist_iova.parallel.group import Group
+from dist_iova.training.stopwatch import Stopwatch
+
+COMMUNICATION = "communication"
+
+
+class Fitter(ABC):
+    def __init__(self, group: Group, activities: list[str]) -> None:
+        self.group, self.activities, self.watch = group, activities, Stopwatch(group.device)
+        self.steps, self.bytes_sent = 0, 0.0
+
+    @abstractmethod
+    def epoch(self, number: int, batches_done: int) -> Iterator[float]:
+        """Take the remaining steps of epoch `number`, and yield after each the part of the epoch that is done."""
+
+    @abstractmethod
+    def figures(self, *, reset: bool) -> dict[str, float]:
+        """Since the last reset, the same on every worker. Stops the run if one is not finite."""
+
+    def optimizer_state(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Views of it by name: what is narrow, and what has a row for each item held."""
+        return {}, {}
+
+    def counters(self) -> dict[str, Any]:
+        """All that a checkpoint needs beside the tensors."""
+        return {"steps": self.steps}
+
+    def restored(self, counters: dict[str, Any]) -> None:
+        """Go on from `counters`, with weights that have just been loaded."""
+        self.steps = counters["steps"]
+
+    def _measured(self, collective: Callable[[], object], sent: float) -> None:
+        self.bytes_sent += sent
+        with self.watch(COMMUNICATION):
+            collective()
+
+    def _checked(self, figures: dict[str, float]) -> dict[str, float]:
+        for name, value in figures.items():
+            if not math.isfinite(value):
+                raise DivergedError(f"{name} is {value} at step {self.steps}")
+        return figures
