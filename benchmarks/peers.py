@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import time
+import timeit
 from typing import Any
 
 _RECBOLE = {
@@ -11,7 +12,7 @@ _RECBOLE = {
     "benchmark_filename": ["train", "valid", "test"],
     "load_col": {"inter": ["user_id", "item_id"]},
     "train_neg_sample_args": None,
-    "metrics": ["Precision", "Recall", "NDCG", "ItemCoverage"],
+    "metrics": ["Precision", "Recall", "NDCG"],
     "topk": [10, 20, 50, 100],
     "valid_metric": "NDCG@10",
     "eval_batch_size": 2**21,  # scores at once; its default, 4,096, ranks one user at a time
@@ -38,9 +39,10 @@ def recbole(name: str, settings: dict[str, Any]) -> tuple[float, float]:
             start = time.perf_counter()
             trainer._train_epoch(train, epoch)
             times.append(time.perf_counter() - start)
-    start = time.perf_counter()
-    trainer.evaluate(test, load_best_model=False)
-    return min(times), time.perf_counter() - start
+    scoring = timeit.repeat(
+        lambda: trainer.evaluate(test, load_best_model=False), number=1, repeat=1 + (name != "NeuMF")
+    )
+    return min(times), min(scoring)
 
 
 def implicit(name: str, settings: dict[str, Any]) -> tuple[float, list[list[int]]]:
@@ -58,9 +60,10 @@ def implicit(name: str, settings: dict[str, Any]) -> tuple[float, list[list[int]
         "bpr": bpr.BayesianPersonalizedRanking,
         "item-knn": nearest_neighbours.CosineRecommender,
     }
-    model, start = kinds[name](**settings), time.perf_counter()
-    model.fit(train, show_progress=False)
-    seconds = time.perf_counter() - start
+    for _ in range(2):
+        model, start = kinds[name](**settings), time.perf_counter()
+        model.fit(train, show_progress=False)
+        seconds = time.perf_counter() - start
     scores = (train @ model.similarity).toarray() if name == "item-knn" else model.user_factors @ model.item_factors.T
     scores[(train + valid).nonzero()] = -np.inf
     return seconds, (-scores).argsort(1)[:, :10].tolist()

@@ -18,16 +18,19 @@ import pyarrow as pa
 import pyarrow.csv
 import torch
 
-import dist_iova
+from dist_iova import models
+from dist_iova.cluster.launch import local_device
 from dist_iova.data.matrix import TEST, TRAIN, VALIDATION
 from dist_iova.data.rows import Rows
 from dist_iova.data.store import Store
 from dist_iova.evaluation.metrics import Tally
 from dist_iova.evaluation.ranking import score_test_split
-from dist_iova.parallel.group import Group, current_device
+from dist_iova.parallel.group import Group
+from dist_iova.training.events import Link
+from dist_iova.training.loop import Trainer
 
-BATCH = 500  # users; RecBole's pairwise models take 4,096 events, as in its own benchmark
-_PAIRS = {"train_batch_size": 4096, "train_neg_sample_args": {"distribution": "uniform", "sample_num": 1}}
+BATCH = 500  # users; RecBole's pairwise models get as many events
+_PAIRS = {"train_neg_sample_args": {"distribution": "uniform", "sample_num": 1}}
 _KNN = {"k": 100, "shrink": 0.0}
 RECBOLE: dict[str, tuple[dict[str, Any], str, dict[str, Any]]] = {  # our settings; its model and settings
     "mult-vae": ({}, "MultiVAE", {"mlp_hidden_size": [600], "latent_dimension": 128}),
@@ -51,16 +54,16 @@ IMPLICIT: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {  # whole fits of 
 
 
 def ours(store: Store, name: str, settings: dict[str, Any]) -> tuple[list[float], float, float]:
-    """Seconds of training in each epoch, seconds to score the test split, and its NDCG@10."""
+    """Seconds of training in each epoch, seconds to score the test split, and the last epoch's NDCG@10."""
+    group = Group(local_device("auto"))
     for _ in range(2):  # the first loads the kernels
-        with tempfile.TemporaryDirectory() as out:
-            run = dist_iova.train(store, out, model=name, settings={"train.patience": 99} | settings, quiet=True)
-            group = Group(current_device(run.config["train"]["device"]))
-            model, start = run.load_model(group), time.perf_counter()
-            score = score_test_split(model, store, group)["ndcg@10"]
-            epochs = [store.matrix.users / record["users_per_second"] for record in run.metrics()]
-            figures = epochs, time.perf_counter() - start, score
-    return figures
+        config = models.configure({"model.name": name, "train.validation_users": 1} | settings)
+        trainer = Trainer(config, store, group, Link())
+        records = [record for _ in range(int(trainer.config.train.epochs)) for record in trainer.epoch() if record]
+        start = time.perf_counter()
+        score = score_test_split(trainer.model, store, group)["ndcg@10"]
+        scoring = time.perf_counter() - start
+    return [store.matrix.users / record["users_per_second"] for record in records], scoring, score
 
 
 def theirs(python: Path, folder: Path, *arguments: Any) -> Any:
@@ -94,11 +97,13 @@ def main() -> None:
         folder = Path(scratch)
         test = export(store, folder)
         print("| Model | Epoch, s | RecBole | Ratio | Evaluation, s | RecBole | Ratio |\n|---|--:|--:|--:|--:|--:|--:|")
+        events = BATCH * store.summary["train"] // store.matrix.users
         for name, (settings, peer, peer_settings) in RECBOLE.items():
             if name in arguments.only and "recbole" in arguments.peers:
                 epochs, scoring, _ = ours(store, name, {"model": settings, "train": {"epochs": 2, "batch_size": BATCH}})
+                size = {"bpr": events, "pop": events, "neumf": 2 * events}.get(name, BATCH)  # NeuMF's counts negatives
                 epoch, peer_scoring = theirs(
-                    python, folder, "recbole", peer, {"train_batch_size": BATCH} | peer_settings
+                    python, folder, "recbole", peer, {"train_batch_size": size} | peer_settings
                 )
                 pairs = (min(epochs), epoch), (scoring, peer_scoring)
                 print(

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from dist_iova.errors import InputError
-from dist_iova.files import Address, locate, require_vacant, scratch_beside
+from dist_iova.files import Address, locate, require_seen, require_vacant, scratch_beside
 
 if TYPE_CHECKING:
     from dist_iova.cluster.workers import Count
@@ -79,7 +79,8 @@ def evaluate(
     store.require("test")
 
     def job(group: Group, link: Link) -> dict[str, float]:
-        group.require_visible(store.manifest, folder.manifest)
+        group.together(store.require_here)
+        group.together(lambda: require_seen(folder.manifest))
         return score_test_split(load_for_ranking(folder, layout, group), store, group)
 
     return launch.run(job, workers, device)
@@ -132,7 +133,9 @@ def recommend(
             store = prepare_store(history, scratch / "history", reading, earlier=folder.data["columns"])
 
         def job(group: Group, link: Link) -> dict[str, int]:
-            group.require_visible(store.manifest, folder.manifest, scratch)
+            group.together(store.require_here)
+            group.together(lambda: require_seen(folder.manifest))
+            group.together(lambda: require_seen(scratch))
             return write_lists(folder, load_for_ranking(folder, layout, group), store, path, k, group)
 
         summary = launch.run(job, workers, device)

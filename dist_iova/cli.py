@@ -211,7 +211,7 @@ def doctor(
     words: Annotated[
         list[str] | None, Argument(metavar="[DATA] [KEY=VALUE]...", help="A store and settings, as `train` would get.")
     ] = None,
-    out: Annotated[str | None, Option(help="Check that every worker can write beside this place.")] = None,
+    out: Annotated[str | None, Option(help="Check that every worker can write here.")] = None,
     model: Model = None,
     config: Recipe = None,
     workers: Workers = "1",

@@ -1,9 +1,12 @@
 """Output that appears whole or not at all, on a disk or on S3, and the versioned manifests of stored folders."""
 
+import errno
 import hashlib
 import json
 import os
+import re
 import shutil
+import socket
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -16,8 +19,6 @@ from dist_iova.remote import Remote
 
 Location = Path | Remote
 Address = str | os.PathLike[str] | Remote
-
-PARTIAL = ".partial"  # the ending of whatever a killed process may leave behind
 
 
 def locate(address: Address) -> Location:
@@ -57,13 +58,19 @@ def require_vacant(path: Location, *, folder: bool) -> None:
 def scratch_beside(path: Location) -> Iterator[Location]:
     """A hidden folder on the same disk or bucket as `path`, removed afterwards."""
     path = path.resolve()
-    scratch = path.parent / f".{path.name[:100]}.{uuid.uuid4().hex[:8]}{PARTIAL}"
+    scratch = path.parent / f".{path.name[:100]}.{uuid.uuid4().hex[:8]}.partial"
     with claiming(path):
         (scratch / "mark").write_bytes(b"") if isinstance(scratch, Remote) else scratch.mkdir(parents=True)
     try:
         yield scratch
     finally:
         remove(scratch)
+
+
+def scratch_owner(entry: Location) -> str | None:
+    """If `entry` is such a folder, which a killed process leaves behind, the name that it was made beside."""
+    found = re.fullmatch(r"\.(.+)\.[0-9a-f]{8}\.partial", entry.name)
+    return found[1] if found else None
 
 
 @contextmanager
@@ -144,6 +151,18 @@ def read_manifest(folder: Location, kind: str, version: int, maker: str) -> dict
     return fields
 
 
+def unseen(folder: Location) -> InputError:
+    return InputError(
+        f"A worker on {socket.gethostname()} cannot see what this process sees in {folder}. "
+        "Use a disk that every node mounts at the same path, or s3:// with credentials on every node."
+    )
+
+
+def require_seen(entry: Location) -> None:
+    if not entry.exists():
+        raise unseen(entry.parent)
+
+
 class DamagedError(InputError):
     """A stored file does not load."""
 
@@ -156,6 +175,8 @@ def reading(path: Location, *also: type[Exception]) -> Iterator[None]:
     except DistIovaError:
         raise
     except failures as error:
+        if isinstance(error, OSError) and error.errno not in (None, errno.ENOENT):
+            raise InputError(f"Cannot read {path}: {error.strerror}.") from error
         raise DamagedError(f"{path} is missing or damaged ({error}). Restore it, or make its folder again.") from error
 
 

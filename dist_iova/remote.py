@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TypeVar
 
-from dist_iova.errors import InputError
+from dist_iova.errors import DistIovaError, InputError
+
+T = TypeVar("T")
+
+RETRY_SECONDS = 1, 2, 4, 8, 15, 30, 30, 30
+_answered: set[int] = set()  # file systems, which are never freed
 
 
 @cache
@@ -74,42 +81,61 @@ class Remote:
         """Without empty folders, which some servers go on listing for a while after they are removed."""
         from pyarrow.fs import FileSelector
 
-        below = self._system.get_file_info(FileSelector(str(self.key), allow_not_found=True, recursive=True))
+        selector = FileSelector(str(self.key), allow_not_found=True, recursive=True)
+        below = self._ask(lambda system: system.get_file_info(selector))
         names = {PurePosixPath(entry.path).relative_to(self.key).parts[0] for entry in below if entry.is_file}
         return (self / name for name in names)
 
     def read_bytes(self) -> bytes:
-        with self._system.open_input_stream(str(self.key), compression=None) as stream:
-            return bytes(stream.read())
+        def read(system: Any) -> bytes:
+            with system.open_input_stream(str(self.key), compression=None) as stream:
+                return bytes(stream.read())
+
+        return self._ask(read)
 
     def write_bytes(self, content: bytes) -> None:
-        with self._system.open_output_stream(str(self.key), compression=None) as stream:
-            stream.write(content)
+        def write(system: Any) -> None:
+            with system.open_output_stream(str(self.key), compression=None) as stream:
+                stream.write(content)
+
+        self._ask(write)
 
     def upload(self, file: Path) -> None:
-        from pyarrow import fs
+        from pyarrow.fs import LocalFileSystem, copy_files
 
-        fs.copy_files(
-            str(file), str(self.key), source_filesystem=fs.LocalFileSystem(), destination_filesystem=self._system
-        )
+        self._ask(lambda system: copy_files(str(file), str(self.key), LocalFileSystem(), system))
 
     def download(self, file: Path) -> None:
-        from pyarrow import fs
+        from pyarrow.fs import LocalFileSystem, copy_files
 
-        fs.copy_files(
-            str(self.key), str(file), source_filesystem=self._system, destination_filesystem=fs.LocalFileSystem()
-        )
+        self._ask(lambda system: copy_files(str(self.key), str(file), system, LocalFileSystem()))
 
     def remove(self) -> None:
-        if kind := {"File": self._system.delete_file, "Directory": self._system.delete_dir}.get(self._kind()):
-            kind(str(self.key))
-
-    @property
-    def _system(self) -> Any:
-        return _file_system(self.key.parts[0], self.options)
+        if (kind := self._kind()) != "NotFound":
+            with suppress(FileNotFoundError):
+                self._ask(lambda system: (system.delete_file if kind == "File" else system.delete_dir)(str(self.key)))
 
     def _kind(self) -> str:
-        try:
-            return str(self._system.get_file_info(str(self.key)).type.name)
-        except OSError as error:
-            raise InputError(f"Cannot reach {self}: {error}. Check the credentials and AWS_ENDPOINT_URL.") from None
+        return str(self._ask(lambda system: system.get_file_info(str(self.key))).type.name)
+
+    def _ask(self, request: Callable[[Any], T]) -> T:
+        """A server that has answered before is given time to come back. One that never has is a wrong setting."""
+        system, waits = _file_system(self.key.parts[0], self.options), iter(RETRY_SECONDS)
+        while True:
+            try:
+                answer = request(system)
+            except OSError as error:
+                if error.errno or isinstance(error, FileNotFoundError):  # no such object, or the local disk's fault
+                    raise
+                if id(system) not in _answered or "ACCESS_DENIED" in str(error):
+                    raise InputError(
+                        f"Cannot reach {self}: {error}. Check the credentials and AWS_ENDPOINT_URL."
+                    ) from None
+                if (wait := next(waits, None)) is None:
+                    raise DistIovaError(
+                        f"{self} has been out of reach for {sum(RETRY_SECONDS):.0f} s: {error}"
+                    ) from None
+                time.sleep(wait)
+            else:
+                _answered.add(id(system))
+                return answer

@@ -10,6 +10,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from dist_iova import models
 from dist_iova.data.rows import Rows
@@ -75,6 +77,17 @@ def distance(found, wanted):
     """The greatest ‖found − wanted‖ / ‖wanted‖ over the tensors of two sets of weights."""
     assert found.keys() == wanted.keys()
     return max(float((found[name] - wanted[name]).norm() / wanted[name].norm()) for name in wanted)
+
+
+class LargestTensor(TorchDispatchMode):
+    values = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **kwargs or {})
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, torch.Tensor) and not tensor.is_meta:
+                self.values = max(self.values, tensor.numel())
+        return result
 
 
 def real_data(name):

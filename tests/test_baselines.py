@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import scipy.sparse as sp
 import torch
@@ -178,7 +179,7 @@ def test_ease_on_200_000_items_is_refused_with_its_memory(tmp_path):
     store = dist_iova.prepare(
         pa.table({"user": np.arange(200_000) % 50, "item": np.arange(200_000)}), tmp_path / "data"
     )
-    with pytest.raises(dist_iova.InputError, match="or 160 GB"):
+    with pytest.raises(dist_iova.InputError, match=r"or 160\.0 GB"):
         train(store, tmp_path / "run", "ease")
 
 
@@ -207,6 +208,7 @@ def test_held_out_users_are_scored_and_never_trained_on(tmp_path):
         test.sum(),
         True,
     )
+    assert scores["skipped_users"] == 60 - test.sum()
     with pytest.raises(dist_iova.InputError, match="cannot score users that are held out"):
         train(store, tmp_path / "bpr", "bpr")
 
@@ -223,3 +225,19 @@ def test_the_model_in_the_manual_runs_from_outside_the_package(store, tmp_path):
     assert ndcg > 1.4 * dist_iova.evaluate(train(store, tmp_path / "pop", "pop"))["ndcg@10"]
     with pytest.raises(dist_iova.InputError, match="PYTHONPATH"):
         dist_iova.load(tmp_path / "run")
+
+
+def test_a_low_rating_in_a_history_is_low_whoever_else_is_in_the_log(whole, tmp_path):
+    loaded = dist_iova.load(train(whole, tmp_path, "mf", penalty=0.5, penalty_per_rating=0))
+
+    def scores(*events):
+        log = pa.table(list(zip(*events, strict=True)), ["user", "item", "rating"])
+        return pytest.approx(loaded.recommend(log, 3)["score"][:3].to_pylist())
+
+    assert scores((0, 7, 1.0)) == scores((0, 7, 1.0), (1, 8, 5.0)).expected != scores((0, 7, 5.0))
+    assert scores((0, 7, None), (1, 8, 2.0)) == loaded.recommend([[7]], 3)["score"].to_pylist()
+
+
+def test_a_user_is_not_their_own_neighbour(whole, tmp_path):
+    dist_iova.recommend(train(whole, tmp_path / "run", "user-knn", neighbours=1), tmp_path / "lists.parquet", 1)
+    assert np.median(pq.read_table(tmp_path / "lists.parquet")["score"]) > 0.1

@@ -23,7 +23,8 @@ both_models = pytest.mark.parametrize("name", ["iova", "mult-vae"])
 
 def build(settings, items=70):
     model = models.build(
-        models.configure(settings), open_catalogue({"items": items, "users": 9, "train": 99}, "numba", "fp32", ALONE)
+        models.configure(settings),
+        open_catalogue({"items": items, "users": 9, "training_users": 9, "train": 99}, "numba", "fp32", ALONE),
     )
     model.initialise(0, torch.full((items,), 0.1))
     return model

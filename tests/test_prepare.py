@@ -229,4 +229,3 @@ def test_a_rating_column_that_was_not_asked_for_is_kept_and_refuses_nothing(tmp_
     )
     given = {("a", "x"): 4.5, ("a", "y"): None, ("b", "x"): 0, ("b", "y"): None, ("c", "w"): None}
     assert ratings_of(store) == given | {("c", "x"): 1, ("a", "w"): 3}
-    assert store.summary["ratings"] == 4

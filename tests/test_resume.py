@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 
@@ -193,3 +193,38 @@ def test_a_checkpoint_loads_on_any_number_of_workers_in_either_layout(store, who
     assert checkpoints(runs / "a")[-1].name == "epoch-0000002-batch-000000004"
     for name in "abc":
         assert_same_run(train(store, runs / name), whole, tolerance=1e-4)
+
+
+def test_a_damaged_checkpoint_is_not_one_of_those_kept(store, half):
+    first, damaged = checkpoints(half)
+    _flip_a_byte(damaged / "part-00000.safetensors")
+    train(store, half, {"train.epochs": 4})
+    assert [path.name for path in checkpoints(half)] == [first.name, "epoch-0000004-batch-000000000"]
+
+
+def test_a_users_own_files_are_never_removed_or_served(store, whole, half, tmp_path):
+    shutil.copytree(half / "weights" / "epoch-0000001", half / "weights" / "keep")
+    (half / "lists.partial").write_text("mine")
+    assert train(store, half, {"train.epochs": 4}).best_epoch == whole.best_epoch
+    assert (half / "weights" / "keep").exists()
+    assert (half / "lists.partial").exists()
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project" / "uv.lock").touch()
+    with pytest.raises(dist_iova.InputError, match="already exists"):
+        train(store, tmp_path / "project")
+
+
+def test_workers_stop_once_their_folder_has_been_taken_over(store, tmp_path):
+    (claim := tmp_path / "claim").touch()
+    trainer = trainer_for(FOUR, store, report=lambda event: hasattr(event, "record") and claim.unlink())
+    with pytest.raises(dist_iova.DistIovaError, match="taken over"):
+        trainer.fit(tmp_path / "run", claim)
+    assert not list(tmp_path.glob("run/*/epoch-*"))
+
+
+def test_a_save_that_fails_after_ctrl_c_is_reported(store, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(Stepper, "step", lambda *arguments: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(snapshot, "save_file", Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
+    with pytest.raises(KeyboardInterrupt):
+        train(store, tmp_path, FOUR)
+    assert "No space left" in caplog.text

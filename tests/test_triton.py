@@ -62,24 +62,28 @@ def test_every_kernel_compiles_for_sm_90():
         {"model.name": "wmf", "model.factors": 3, "train.epochs": 1},
         {"model.name": "cdae", "model.width": 3, "train.epochs": 1, "train.precision": "fp32"},
         {"model.name": "ease"},
+        {"model.name": "bpr", "model.factors": 3, "train.epochs": 1},
     ],
-    ids=["iova", "mult-vae-streamed", "sampled", "wmf", "cdae", "ease"],
+    ids=["iova", "mult-vae-streamed", "sampled", "wmf", "cdae", "ease", "bpr"],
 )
 def test_training_matches_the_plain_path(tiny, settings, tmp_path):
     plain = train(tiny, tmp_path / "plain", settings | {"train.kernels": "plain", "train.device": "cpu"})
     assert distance(train(tiny, tmp_path / "triton", settings | TRITON), plain) < 1e-4
 
 
+NARROW = {"train.epochs": 1, "train.batch_size": 4, "train.precision": "fp32"}
 REPLAYED = {
     "users": TINY_IOVA | {"parallel.layout": "users"},
     "items": TINY_IOVA | {"parallel.layout": "items", "model.likelihood": "multinomial"},
+    "recvae": NARROW | {"model": {"name": "recvae", "width": 4, "depth": 2, "latent": 3, "encoder_passes": 1}},
+    "cdae": NARROW | {"model": {"name": "cdae", "width": 3}},
 }
 
 
 def _train_from_recordings(group, store, folder):
     from recorded_graphs import RecordedGraph, recorded_graphs
 
-    for name in list(REPLAYED)[: group.size]:
+    for name in REPLAYED if group.size > 1 else ["users"]:
         with recorded_graphs():
             trainer_for(REPLAYED[name] | TRITON, store, group).fit(folder / name)
     return RecordedGraph.replays
@@ -90,12 +94,12 @@ def _train_from_recordings(group, store, folder):
 def test_a_replayed_step_is_the_step(tiny, workers, tmp_path):
     replays = on_ranks(workers, tmp_path, _train_from_recordings, tiny, tmp_path)
     assert min(replays) >= 8
-    for name in list(REPLAYED)[:workers]:
+    for name in REPLAYED if workers > 1 else ["users"]:
         assert distance(weights_of(tmp_path / name), train(tiny, tmp_path / f"eager-{name}", REPLAYED[name])) < 1e-4
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@pytest.mark.parametrize("layout", REPLAYED)
+@pytest.mark.parametrize("layout", ["users", "items"])
 def test_two_gpus_replay_the_step_of_one_cpu(tiny, layout, tmp_path):
     torchrun = "torchrun", "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "-m", "dist_iova"
     isolated(*torchrun, "train", tiny.path, "--out", tmp_path / "gpus", *as_words(REPLAYED[layout] | TRITON))

@@ -7,8 +7,6 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import dist_iova
 from dist_iova.data.matrix import TRAIN
@@ -18,7 +16,7 @@ from dist_iova.inference.serve import load_for_ranking, write_lists
 from dist_iova.runs.folder import RunFolder
 from dist_iova.runs.snapshot import Snapshot
 from dist_iova.training import phase
-from helpers import ALONE, SMALL, course, distance, on_ranks, rows_of, run_epoch, trainer_for, weights_of
+from helpers import ALONE, SMALL, LargestTensor, course, distance, on_ranks, rows_of, run_epoch, trainer_for, weights_of
 
 TOLERANCE = {"fp32": 1e-4, "bf16": 2e-2}  # as docs/workers.md states
 SAMPLED = {"train.head": "sampled", "train.negatives": 30}
@@ -80,21 +78,10 @@ def _early_stop_with_slow_saves(store, group, out):
     return max(event.record["epoch"] for event in events if hasattr(event, "record"))
 
 
-class _LargestTensor(TorchDispatchMode):
-    values = 0
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        result = operation(*args, **kwargs or {})
-        for tensor in tree_leaves(result):
-            if isinstance(tensor, torch.Tensor) and tensor.dtype == torch.float32 and not tensor.is_meta:
-                self.values = max(self.values, tensor.numel())
-        return result
-
-
 def _largest_tensor(wide, group, out):
     """From initialisation through saving and resuming to loading and ranking."""
     settings = SMALL | {"model.encoder_layers": [200], "model.decoder_layers": [200], "parallel.layout": "items"}
-    with _LargestTensor() as largest:
+    with LargestTensor() as largest:
         for epochs in (1, 2):
             trainer_for(settings | {"train.epochs": epochs}, wide, group).fit(out)
         ranking.score_test_split(load_for_ranking(RunFolder.open(out), "items", group), wide, group)

@@ -20,7 +20,7 @@ from dist_iova.config import ParallelSettings
 from dist_iova.errors import DistIovaError
 from dist_iova.training.events import Link
 
-_POLL_SECONDS = 0.2
+_POLL_SECONDS = 0.5
 _LEAST_START_SECONDS = 120
 _SILENCE_BEFORE_STOPPING = 60  # a worker that is saving may be slow to answer
 _SETTINGS = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}  # else `uv run` makes Ray upload the folder and build an environment
@@ -36,7 +36,7 @@ def run_on_ray(job: Job[T], workers: Workers, device: str, link: Link, limits: P
         try:
             # As bytes, so that only the workers import what the job needs.
             outcome = coordinator.fit.remote(coordinator, ray.cloudpickle.dumps(job), placement, limits)
-            result: T = _relay(coordinator, outcome, link, max(limits.timeout_seconds, _LEAST_START_SECONDS))
+            result: T = _relay(coordinator, outcome, link, max(2 * limits.timeout_seconds, _LEAST_START_SECONDS))
         except ray.exceptions.RayActorError as error:
             raise DistIovaError(f"The Ray cluster was lost: {str(error).splitlines()[-1]}") from None
         finally:
@@ -67,8 +67,8 @@ def _relay(coordinator: Any, outcome: Any, link: Link, patience: float) -> Any:
             raise DistIovaError("Stopped while no worker was running.")
         if silence > patience:
             raise DistIovaError(
-                f"Ray has had no room for the workers for {patience:.0f} s. "
-                "Add nodes, lower --workers, or raise parallel.timeout_seconds."
+                f"No worker has done anything for {patience:.0f} s: Ray has no room for them, or they are stuck. "
+                "Add nodes, lower --workers, check the storage, or raise parallel.timeout_seconds."
             )
 
 

@@ -11,6 +11,7 @@ import uuid
 from collections import deque
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,12 +21,12 @@ from dist_iova.cluster.workers import Placement
 from dist_iova.config import ParallelSettings
 from dist_iova.errors import DistIovaError
 from dist_iova.parallel.group import Group
-from dist_iova.training.events import Link
+from dist_iova.training.events import Link, Notice
 
-BEAT_SECONDS = 0.25
+BEAT_SECONDS = 0.5
 RESIZE_SECONDS = 60.0  # how often an elastic job looks for more room
 _SETTINGS = {
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "1",
     # Just after a node is lost, Ray Train still counts on it, and finds a smaller size only when this try times out.
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "20",
 }
@@ -46,12 +47,12 @@ class Coordinator:
     def post(self, event: Any) -> None:
         self._events.append(event)
 
-    def beat(self) -> int:
-        self._heard = True
+    def beat(self, working: bool) -> int:
+        self._heard |= working
         return self._stop_signal
 
     def collect(self, stop_signal: int) -> tuple[list[Any], bool]:
-        """The events since the last call, and whether a worker was heard from."""
+        """The events since the last call, and whether a worker has been at work."""
         self._stop_signal, heard, self._heard = stop_signal, self._heard, False
         return [self._events.popleft() for _ in range(len(self._events))], heard
 
@@ -95,6 +96,8 @@ def _no_retry_after_failure(coordinator: Any) -> Any:
         def after_exception(self, run_context: Any, worker_exceptions: Any) -> None:
             if ray.get(coordinator.has_failed.remote()):
                 raise RuntimeError("A worker failed of itself.")
+            rank, error = min(worker_exceptions.items(), key=lambda failure: is_lost_peer(failure[1]))
+            coordinator.post.remote(Notice(f"Worker {rank} was lost: {' '.join(str(error).split())[:400]}"))
 
     return NoRetry()
 
@@ -107,10 +110,18 @@ def _work(coordinator: Any, job: bytes, placement: Placement) -> Any:
         os.environ["HOME"] = str(placement.home)
     group, stop_signal = Group.current(placement.device), 0
 
+    # A job that is stuck, as on a stale mount, uses no processor time.
+    on_linux = hasattr(time, "pthread_getcpuclockid")
+    job_seconds = (
+        partial(time.clock_gettime, time.pthread_getcpuclockid(threading.get_ident())) if on_linux else time.monotonic
+    )
+
     def keep_in_touch() -> None:
         nonlocal stop_signal
+        used = 0.0
         while True:
-            stop_signal = ray.get(coordinator.beat.remote())
+            before, used = used, job_seconds()
+            stop_signal = ray.get(coordinator.beat.remote(used > before))
             time.sleep(BEAT_SECONDS)
 
     def post(event: Any) -> None:
@@ -118,10 +129,13 @@ def _work(coordinator: Any, job: bytes, placement: Placement) -> Any:
 
     threading.Thread(target=keep_in_touch, daemon=True).start()
     link = Link(stop_signal=lambda: stop_signal)
+    connected = placement.device == "cpu"  # NCCL connects on first use, and a failure there would only repeat
     try:
+        group.sum(torch.zeros(1, device=group.device)).item()
+        connected = True
         return pickle.loads(job)(group, link._replace(report=post) if group.leads else link)
     except Exception as error:
-        if not is_lost_peer(error):
+        if not (connected and is_lost_peer(error)):
             ray.get(coordinator.fail.remote(_for_the_driver(error, group.rank)))
         raise
 

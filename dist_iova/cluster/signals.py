@@ -1,10 +1,13 @@
 """Lets a job save before SIGTERM or Ctrl-C takes effect."""
 
+import logging
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+
+log = logging.getLogger(__name__)
 
 _STOPPING = signal.SIGTERM, signal.SIGINT
 
@@ -42,6 +45,10 @@ def signals_put_off() -> Iterator[Stop]:
                 if signal.getsignal(number) != signal.SIG_IGN:
                     signal.signal(number, note)
             yield stop
+    except Exception as error:
+        if stop.number:  # the signal is about to take the error's place
+            log.error("error: %s", error)
+        raise
     finally:
         if stop.number:
             signal.raise_signal(stop.number)

@@ -10,12 +10,12 @@ import torch
 from dist_iova import models
 from dist_iova.cluster import launch
 from dist_iova.cluster.signals import signals_put_off
-from dist_iova.cluster.workers import Count
+from dist_iova.cluster.workers import Count, Workers
 from dist_iova.config import Config
 from dist_iova.data.store import Store
-from dist_iova.files import Location
+from dist_iova.files import Location, require_seen
 from dist_iova.parallel.group import Group
-from dist_iova.parallel.memory import capacity
+from dist_iova.parallel.memory import capacity, least_capacity
 from dist_iova.runs.claim import claimed
 from dist_iova.runs.folder import RunFolder
 from dist_iova.training.events import Event, Link
@@ -39,12 +39,17 @@ def supervise(
             log.info("%s holds no run yet, so a new one starts.", out)
         _refuse_what_cannot_fit_here(config, store, workers)
         # A worker configures the model again, because a class made by subscripting Config cannot be pickled.
-        settings = config.model_dump()
+        settings, wanted = config.model_dump(), Workers.parse(workers)
+        elastic = wanted.least < wanted.most and not launch.on_this_machine(workers, config.train.device)
 
         def job(group: Group, link: Link) -> int:
-            group.require_visible(store.manifest, group.everyones(mark)[0] or folder)
+            claim, config = group.everyones(mark)[0] or folder, models.configure(settings)
+            group.together(store.require_here)
+            group.together(lambda: require_seen(claim))
+            if elastic:  # better refused now than when nodes are lost
+                resolve(config, store.summary, group.device, wanted.least, least_capacity(group))
             with explaining_out_of_memory():
-                return Trainer(models.configure(settings), store, group, link).fit(folder)
+                return Trainer(config, store, group, link).fit(folder, claim)
 
         display = stack.enter_context(closing(ProgressDisplay(quiet)))
         mirror = stack.enter_context(WandbMirror(config.tracking, folder))

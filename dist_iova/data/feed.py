@@ -30,7 +30,8 @@ class Feed:
         self.streaming = bool(stream)
         # On a CPU, `to` returns the mapped array itself.
         self._items = torch.from_numpy(matrix.indices[:0] if stream else matrix.indices).to(device)
-        self._ratings = None if stream else self._ratings_of(self.matrix)
+        given = self.matrix.ratings
+        self._ratings = None if given is None else torch.from_numpy(given[:0] if stream else given).to(device)
 
     def blocks(self, batches: Sequence[Users]) -> Iterator[Block]:
         """A block for each batch. Its items are valid until the next block is asked for."""
@@ -47,9 +48,6 @@ class Feed:
         for start, stop in pairwise(np.cumsum([0, *map(len, batches)]).tolist()):
             yield Block(self._items, users[start:stop], bounds[start:stop], self._ratings)
 
-    def _ratings_of(self, matrix: Matrix) -> Tensor | None:
-        return None if matrix.ratings is None else torch.from_numpy(matrix.ratings).to(self.device)
-
     def _stream(self, batches: Sequence[Users]) -> Iterator[Block]:
         lengths = self.matrix.lengths(EVERYTHING)
         sizes = np.array([lengths[batch].sum() for batch in batches])
@@ -59,21 +57,25 @@ class Feed:
         # Captured graphs hold this buffer's address, so it is given room to spare and seldom moves.
         if len(self._items) < WINDOW_ENTRIES + sizes.max():
             self._items = torch.empty(2 * (WINDOW_ENTRIES + sizes.max()), dtype=torch.int32, device=self.device)
+            if self._ratings is not None:
+                self._ratings = self._ratings.new_empty(len(self._items))
         with ThreadPoolExecutor(1) as pool:
             ahead = pool.submit(self._gather, windows[0])
             for number, window in enumerate(windows, 1):
-                rows, (items, users, bounds) = ahead.result()
-                self._ratings = self._ratings_of(rows)
+                users, bounds, *entries = ahead.result()
                 if number < len(windows):
                     ahead = pool.submit(self._gather, windows[number])
-                self._items[: len(items)].copy_(items, non_blocking=True)
+                for buffer, values in zip((self._items, self._ratings), entries, strict=False):
+                    assert buffer is not None
+                    buffer[: len(values)].copy_(values, non_blocking=True)
                 yield from self._split(users, bounds, window)
 
-    def _gather(self, window: Sequence[Users]) -> tuple[Matrix, list[Tensor]]:
+    def _gather(self, window: Sequence[Users]) -> list[Tensor]:
         users = np.concatenate(window)
         rows = self.matrix.take(users)
-        tensors = [torch.from_numpy(array) for array in (rows.indices, users, rows.bounds(np.arange(len(users))))]
+        arrays = users, rows.bounds(np.arange(len(users))), rows.indices, rows.ratings
+        tensors = [torch.from_numpy(array) for array in arrays if array is not None]
         if self.device.type != "cuda":
-            return rows, tensors
+            return tensors
         with torch.cuda.device(self.device):
-            return rows, [tensor.pin_memory() for tensor in tensors]
+            return [tensor.pin_memory() for tensor in tensors]

@@ -126,8 +126,7 @@ def _index(
         column = database.sql(f"SELECT id FROM {role}s ORDER BY code").to_arrow_table()["id"]
         ids.append(column.combine_chunks().cast(_arrow_type(types)))
 
-    # Ratings that are all alike say no more than the events do.
-    rated = database.execute("SELECT min(rating) < max(rating) FROM events WHERE liked").fetchall()[0][0]
+    rated = database.execute("SELECT count(rating) FROM events WHERE liked").fetchall()[0][0]
     pairs, done = np.empty((2, counts.get("kept", 0)), np.int32), 0
     values = np.ones(pairs.shape[1], np.float32 if rated else bool)
     coded = database.sql("""

@@ -47,6 +47,9 @@ def prepare_store(
     dropped = {**log.dropped, "below_min_user_or_item": log.matrix.nnz - kept.nnz}
     if not kept.nnz:
         raise InputError(_nothing_left(dropped, options))
+    # To train on, ratings that are all alike say no more than the events do. In a history they still mean something.
+    if earlier is None and kept.dtype != bool and not np.fmin.reduce(kept.data) < np.fmax.reduce(kept.data):
+        kept = _pattern(kept)
     user_ids, item_ids = log.user_ids.take(users), log.item_ids.take(items)
     given = None
     if test is not None:
@@ -60,6 +63,10 @@ def prepare_store(
         matrix = split(kept, options.split == "per-user", options.seed, given.matrix if given else None)
     notes = {"split": options.split, "unknown_test_users": given.unknown_users if given else 0, "dropped": dropped}
     return Store.write(out, matrix, user_ids, item_ids, notes, log.layout, given.unreachable if given else None)
+
+
+def _pattern(matrix: sp.csr_array) -> sp.csr_array:
+    return sp.csr_array((np.ones(matrix.nnz, bool), matrix.indices, matrix.indptr), matrix.shape)
 
 
 def _held_out_count(options: PrepareOptions, users: int) -> int:
@@ -90,9 +97,8 @@ def _align_test(test: Log, log: Log, kept: sp.csr_array, user_ids: pa.Array, ite
     new_item = positions(test.item_ids, log.item_ids)[entries.col] < 0
     filtered = ((user < 0) & ~new_user) | ((item < 0) & ~new_item)
     known, no_list, missed = (user >= 0) & (item >= 0), new_user & ~filtered, new_item & (user >= 0)
-    inputs = sp.csr_array((np.ones(kept.nnz, bool), kept.indices, kept.indptr), kept.shape)
     new = known.copy()
-    new[known] = ~inputs[user[known], item[known]] if known.any() else False
+    new[known] = ~_pattern(kept)[user[known], item[known]] if known.any() else False
     fresh = sp.csr_array((entries.data[new], (user[new], item[new])), shape=kept.shape)
     causes = {"filtered": filtered.sum(), "unknown_user": no_list.sum(), "unknown_item": missed.sum()}
     causes = {**test.dropped, **causes, "also_in_input": known.sum() - fresh.nnz}

@@ -78,6 +78,8 @@ def _open_table(database: duckdb.DuckDBPyConnection, given: Any, chooser: Column
         entries = given.tocoo()
         stored = entries.data != 0
         table = pa.table({"user": entries.row[stored], "item": entries.col[stored], "rating": entries.data[stored]})
+        if "rating" not in chooser.roles and (entries.data[stored] == 1).all():
+            table = table.drop_columns("rating")  # ones mark events
     elif not from_pandas:
         if not hasattr(given, "__arrow_c_stream__"):
             raise InputError(

@@ -1,6 +1,7 @@
 """A prepared data set on disk. Workers are given its path, and map its arrays."""
 
 import hashlib
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +15,17 @@ from dist_iova.data.ids import ITEMS_FILE, USERS_FILE, read_ids, write_ids
 from dist_iova.data.matrix import TEST, VALIDATION, Matrix
 from dist_iova.data.mirror import mirrored
 from dist_iova.errors import InputError
-from dist_iova.files import Address, Location, locate, read_manifest, reading, sha256, staged_folder, write_manifest
+from dist_iova.files import (
+    Address,
+    Location,
+    locate,
+    read_manifest,
+    reading,
+    sha256,
+    staged_folder,
+    unseen,
+    write_manifest,
+)
 
 VERSION = 1
 _OFFSETS_FILE, _INDICES_FILE, _UNREACHABLE_FILE = "offsets.npy", "indices.npy", "unreachable.npy"
@@ -31,7 +42,11 @@ class Store:
     @classmethod
     def open(cls, address: Address) -> "Store":
         path = locate(address)
-        return cls(path.resolve(), **read_manifest(path, "store", VERSION, "prepare"))
+        fields = read_manifest(path, "store", VERSION, "prepare")
+        with reading(path / "store.json", TypeError):
+            if not all(re.fullmatch(r"\w+\.\w+", name) for name in fields["fingerprints"]):
+                raise ValueError("it names a file outside the store")
+            return cls(path.resolve(), **fields)
 
     @classmethod
     def write(
@@ -53,7 +68,8 @@ class Store:
         }
         summary |= {name: int(lengths.sum()) for name, lengths in parts.items()}
         summary["training_users"] = len(matrix.training_users())
-        summary["ratings"] = 0 if matrix.ratings is None else int(np.isfinite(matrix.ratings).sum())
+        ratings = () if matrix.ratings is None else matrix.in_training(matrix.ratings)
+        summary["training_ratings"] = sum(int(np.isfinite(piece).sum()) for piece in ratings)
         summary |= notes
         arrays: dict[str, NDArray[Any] | None] = {
             _OFFSETS_FILE: matrix.offsets,
@@ -81,9 +97,10 @@ class Store:
         """The arrays never travel to another process."""
         return Store, (self.path, self.summary, self.columns, self.fingerprints)
 
-    @property
-    def manifest(self) -> Location:
-        return self.path / "store.json"
+    def require_here(self) -> None:
+        """On a worker, whose machine may have nothing, or last night's store, at the same path."""
+        if not (self.path / "store.json").exists() or Store.open(self.path).hash != self.hash:
+            raise unseen(self.path)
 
     @cached_property
     def folder(self) -> Path:

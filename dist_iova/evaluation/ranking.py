@@ -53,4 +53,6 @@ def score_test_split(model: Model, store: Store, group: Group) -> dict[str, floa
         model, Feed(store.matrix, group.device, ratings=model.reads_ratings), users, TEST, group, store.unreachable
     )
     counted = len(users) + store.summary["unknown_test_users"]
-    return {"users": counted, "skipped_users": store.matrix.users - len(users), **tally.means(counted, group)}
+    # Where users are held out, half of those are the test group.
+    candidates = (store.matrix.users - store.summary["training_users"]) // 2 or store.matrix.users
+    return {"users": counted, "skipped_users": candidates - len(users), **tally.means(counted, group)}

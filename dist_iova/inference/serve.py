@@ -60,15 +60,12 @@ def ranked_tables(
 
 def load_for_ranking(run: RunFolder, layout: str, group: Group) -> Model:
     """`users` exchanges nothing, so `auto` takes it unless the weights would fill half of a worker."""
-    if group.size > 1:
-        planner = Planner(models.configure(run.config), run.data["summary"])
-        if layout == "items" and not planner.can_slice:
-            raise InputError(
-                f"--layout is 'items', but {run.config['model']['name']} holds the whole catalogue. Use users."
-            )
-        if layout == "auto":
-            fits = planner.weight_bytes("users", 1) <= least_capacity(group) / 2
-            layout = "users" if fits or not planner.can_slice else "items"
+    name = run.config["model"]["name"]
+    if layout == "items" and not models.find(name).fused:
+        raise InputError(f"--layout is 'items', but the model {name} holds the whole catalogue. Use users.")
+    if layout == "auto" and group.size > 1 and models.find(name).fused:
+        weights = Planner(models.configure(run.config), run.data["summary"]).weight_bytes("users", 1)
+        layout = "users" if weights <= least_capacity(group) / 2 else "items"
     return run.load_model(group.owners(layout))
 
 

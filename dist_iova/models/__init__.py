@@ -4,6 +4,8 @@ import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from dist_iova.config import Config, flatten, override
 from dist_iova.errors import InputError
 from dist_iova.models.base import Model
@@ -70,4 +72,7 @@ def configure(changes: Mapping[str, Any]) -> Config:
 
 def build(config: Config, catalogue: Catalogue) -> Model:
     """A model whose weights are yet to be initialised or loaded."""
-    return find(config.model.name)(config.model, catalogue).to(catalogue.device)
+    # Torch's own layers draw from its global generator, and must start alike on every worker.
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(config.train.seed)
+        return find(config.model.name)(config.model, catalogue).to(catalogue.device)

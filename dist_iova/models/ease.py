@@ -34,7 +34,7 @@ class Ease(Solved):
         return {"patience": 2}
 
     def scratch_values(self, rows: int) -> int:
-        return 3 * self.catalogue.items**2  # the Gram matrix, its factor and its inverse
+        return 4 * self.catalogue.items**2  # the Gram matrix, its factor, and its inverse in parts and whole
 
     def rounds(self, validated: bool) -> int:
         return _CANDIDATES if validated and self.settings.penalty == "auto" else 1

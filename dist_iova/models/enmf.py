@@ -2,7 +2,7 @@
 
 import torch
 from pydantic import PositiveInt
-from torch import nn
+from torch import Tensor, nn
 
 from dist_iova.config import Auto, Fraction, ModelSettings, OptimizerSettings
 from dist_iova.data.rows import Rows
@@ -10,7 +10,7 @@ from dist_iova.models.base import Carry, Figures, Phase, Trained
 from dist_iova.ops.batch import Batch
 from dist_iova.ops.interface import Ranking
 from dist_iova.ops.layers import Catalogue, Ranker, Table
-from dist_iova.ops.least_squares import solve_rows
+from dist_iova.ops.least_squares import RowSolver
 from dist_iova.ops.pairs import pair_products
 from dist_iova.ops.user_table import UserTable
 
@@ -36,11 +36,13 @@ class Enmf(Trained):
         # The authors' 0.5 on MovieLens-1M and 0.05 on Yelp, joined by a power of the density.
         given = settings.negative_weight
         self.negative_weight = min(5 * catalogue.density**0.7, 0.5) if given == "auto" else given
+        self._fold_in: tuple[RowSolver, Tensor] | None = None  # for the items as they are
 
     def phases(self) -> list[Phase]:
         return [Phase("factors", self, self.squared_error, self.settings.optimizer)]
 
     def squared_error(self, batch: Batch, carry: Carry) -> Figures:
+        self._fold_in = None
         settings, items, weight = self.settings, self.items.differentiable(), self.negative_weight
         users = self.users(batch) * batch.dropout("dropout", batch.rows.users, settings.factors, settings.dropout)
         users, nothing = users * self.importance, items.new_zeros(())
@@ -51,7 +53,12 @@ class Enmf(Trained):
     def lists(self, history: Rows, seen: Rows, k: int) -> Ranking:
         """From the vector that minimises a history's expected loss under dropout, so that anyone can be served."""
         items, weight, rate = self.items.padded, self.negative_weight, self.settings.dropout
-        shared = weight * self.ops.product(items.T, items.T)
-        diagonal = (shared.diagonal() + (1 - weight) * self.ops.row_sums(items.square(), history)) * rate / (1 - rate)
-        users = solve_rows(self.ops, history, items, shared, diagonal, FOLD_IN_STEPS, weight=1 - weight)
+        if self._fold_in is None:
+            self._fold_in = (
+                RowSolver(self.ops, items, self.ops.product(items.T, items.T), weight, 1 - weight),
+                items.square(),
+            )
+        solver, squares = self._fold_in
+        diagonal = solver.shared.diagonal() + (1 - weight) * self.ops.row_sums(squares, history)
+        users = solver.solve(history, diagonal * rate / (1 - rate), FOLD_IN_STEPS)
         return self.ops.top_k(users, items, self.ranker.padded, seen, k)

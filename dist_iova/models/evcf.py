@@ -1,6 +1,7 @@
 """EVCF (Kim and Suh, 2019): gated layers, two latent levels, and a prior mixed from the posteriors of pseudo-users."""
 
 import math
+from typing import Literal
 
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
@@ -25,6 +26,7 @@ class EvcfSettings(VaeSettings):
     dropout: Fraction = 0.4
     beta: NonNegativeFloat = 0.5
     warmup_epochs: NonNegativeFloat = 10.0
+    decoder_dropout: Literal["same"] = "same"
     pseudo_users: PositiveInt = 128
     optimizer: OptimizerSettings = OptimizerSettings(learning_rate=2e-3)
 
@@ -51,15 +53,19 @@ class Evcf(Vae):
         values = self.pseudo_users.values.abs_()
         values /= values.norm(dim=0)
 
-    def encode(self, batch: Batch, carry: Carry) -> Gaussian:
+    def encode(self, batch: Batch, carry: Carry, dropout: float) -> Gaussian:
         """The batch's rows and the pseudo-users pass through the same weights, the one sparse and the other dense."""
-        bag, rows, rate = self.autoencoder.bag, batch.rows, self.settings.dropout
+        bag, rows = self.autoencoder.bag, batch.rows
         weights, pseudo = bag.weight.differentiable(), self.pseudo_users.differentiable().clamp(0, 1)
         row, item = rows.entries()
-        values = batch.dropout("dropout", batch.entry_keys(row, item), 1, rate)[:, 0] / rows.lengths[row].sqrt()
-        pseudo = pseudo * batch.dropout("pseudo", torch.arange(len(pseudo), device=row.device), pseudo.shape[1], rate)
+        values = batch.dropout("dropout", batch.entry_keys(row, item), 1, dropout)[:, 0] / rows.lengths[row].sqrt()
+        pseudo = pseudo * batch.dropout(
+            "pseudo", torch.arange(len(pseudo), device=row.device), pseudo.shape[1], dropout
+        )
         real = weighted_sums(self.ops, rows.size, row, weights, item, values) + bag.bias
         encoded = self.autoencoder.encoder(torch.cat([real, self.ops.linear(pseudo.T, weights.T, bag.bias)]))
+        means, log_variances = encoded.chunk(2, 1)
+        encoded = torch.cat([means, log_variances.clamp(-12, 4)], 1)  # or the expanded squares below lose their digits
         carry["components"] = encoded[rows.size :]
         return Gaussian.from_halves(encoded[: rows.size])
 

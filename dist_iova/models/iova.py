@@ -38,7 +38,7 @@ VARIANTS: dict[str, dict[str, Any]] = {  # the paper's six, as changes to the de
     "iova-g": {"gated": True, "encoder_layers": (300,), "decoder_layers": (300,)},
     "iova-h": {"lower_latent": 64},
     "iova-a": {"warmup_epochs": 10.0},
-    "iova-dd": {"decoder_dropout": 0.2},
+    "iova-dd": {"decoder_dropout": 0.5},
     "iova-noiop": {"implicit_prior": False},
 }
 

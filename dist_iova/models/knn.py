@@ -9,7 +9,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from dist_iova.config import Auto, ModelSettings
-from dist_iova.data.rows import Rows
+from dist_iova.data.rows import STRANGER, Rows
 from dist_iova.models.base import Solved, TrainingRows
 from dist_iova.ops.interface import Ranking
 from dist_iova.ops.layers import Catalogue, Ranker, aligned, rows_at_once
@@ -32,6 +32,7 @@ class _Moments(NamedTuple):
 
     shift: Tensor
     norm: Tensor
+    dimension: int
 
 
 class _Knn(Solved):
@@ -49,7 +50,7 @@ class _Knn(Solved):
         return self.settings.ratings != "ignored"
 
     def training_defaults(self) -> dict[str, Any]:
-        return {"patience": 2}
+        return {"patience": len(_CANDIDATES)}  # neighbouring candidates often tie
 
     def rounds(self, validated: bool) -> int:
         return len(self._candidates(validated))
@@ -76,17 +77,23 @@ class _Knn(Solved):
         if self.settings.ratings == "centred" and rows.values is not None:
             sums, counts = (row.bincount(each, rows.size) for each in (values.nan_to_num(0), values.isfinite().float()))
             values = values - (sums / counts)[row].float()
-        return Rows.packed(item.int(), rows.offsets, values.nan_to_num(1) if self.reads_ratings else None)
+        packed = Rows.packed(item.int(), rows.offsets, values.nan_to_num(1) if self.reads_ratings else None)
+        packed.spans[:, 0] = rows.users
+        return packed
 
     def _moments(self, rows: Rows, dimension: int, count: int) -> _Moments:
         row, _, values = rows.valued_entries()
         sums, squares = (row.bincount(each, count) for each in (values.double(), values.double().square()))
         shift = sums / dimension**0.5 * (self.settings.similarity == "pearson")
-        return _Moments(shift.float(), (squares - shift.square()).clamp(min=1e-12).sqrt().float())
+        spread = squares - shift.square()
+        # A constant vector resembles nothing.
+        return _Moments(shift.float(), spread.where(spread > 1e-9 * squares, torch.inf).sqrt().float(), dimension)
 
-    def _nearest(self, queries: Rows, transposed: Rows, among: _Moments, hidden: Rows, count: int) -> Ranking:
-        """Among the columns of `transposed`. Where there are too few, index 0 stands with a similarity of 0."""
-        own, width = self._moments(queries, transposed.size, queries.size), len(among.norm)
+    def _nearest(self, queries: Rows, transposed: Rows, among: _Moments, count: int) -> Ranking:
+        """Among the columns of `transposed`, less each query's own. Too few are made up with a similarity of 0."""
+        own, width = self._moments(queries, among.dimension, queries.size), len(among.norm)
+        order = torch.arange(queries.size, device=own.norm.device)
+        hidden = Rows(queries.users.int(), torch.stack([order, order, order + (queries.users != STRANGER)], 1))
         similarity = self.ops.sparse_product(queries, transposed, width)
         if self.settings.similarity == "pearson":
             similarity.addr_(own.shift, among.shift, alpha=-1)
@@ -117,11 +124,11 @@ class ItemKnn(_Knn):
 
     def _remember(self, data: TrainingRows, by_user: Rows) -> None:
         (items, most), device = self.neighbours.shape, self.catalogue.device
-        by_item, order = by_user.transposed(items), torch.arange(items + 1, device=device)
-        among, selves = self._moments(by_item, by_user.size, aligned(items)), Rows.packed(order.int(), order)
+        by_item = by_user.transposed(items)
+        among = self._moments(by_item, self.catalogue.training_users, aligned(items))
 
         def find(part: slice) -> Tensor:
-            found = self._nearest(by_item.take(part), by_user, among, selves.take(part), most)
+            found = self._nearest(by_item.take(part), by_user, among, most)
             return torch.stack([found.items.int(), found.scores.view(torch.int32)], 1)
 
         neighbours, similarities = data.split(items, find, rows_at_once(items, device)).unbind(1)
@@ -164,13 +171,9 @@ class UserKnn(_Knn):
 
     def lists(self, history: Rows, seen: Rows, k: int) -> Ranking:
         (by_user, by_item, among), history = self._index, self._weighted(history)
-        nobody = Rows(history.items, torch.zeros_like(history.spans))
 
         def scores(rows: slice) -> Tensor:
-            found = self._nearest(
-                history.take(rows), by_item, among, nobody.take(rows), min(int(self.kept), by_user.size)
-            )
-            near = _as_rows(*found)
+            near = _as_rows(*self._nearest(history.take(rows), by_item, among, min(int(self.kept), by_user.size)))
             return self.ops.sparse_product(near, by_user, len(self.ranker.padded))
 
         return self.ranker.top_k(scores, seen, k, 1 + 2 * by_user.size // self.catalogue.items)

@@ -17,7 +17,7 @@ class Dense(nn.Linear):
         self.ops = catalogue.ops
 
     def reset_parameters(self) -> None:
-        """Left to `Model.initialise`, so that building a model draws nothing from torch's global generator."""
+        """Left to `Model.initialise`."""
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.ops.linear(inputs, self.weight, inputs.new_zeros(()) if self.bias is None else self.bias)

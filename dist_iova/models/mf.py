@@ -33,8 +33,9 @@ class Mf(Alternating):
     def training_defaults(self) -> dict[str, Any]:
         return super().training_defaults() | {"metric": "rmse"}
 
-    def shared_term(self, others: Tensor) -> Tensor:
-        return others.new_zeros(others.shape[1], others.shape[1])
+    @property
+    def unobserved_weight(self) -> float:
+        return 0.0
 
     def ridge(self, lengths: Tensor, others: int) -> Tensor:
         return (self.settings.penalty + self.settings.penalty_per_rating * lengths) * self.scale[2]
@@ -52,7 +53,8 @@ class Mf(Alternating):
     def targets(self, rows: Rows) -> Rows:
         """Events with no rating are left out, but a history with no ratings at all is of items rated highest."""
         row, item, ratings = rows.valued_entries()
-        ratings = self.scale[1].expand_as(ratings) if rows.values is None else ratings
+        unrated = row[ratings.isfinite()].bincount(minlength=rows.size) == 0
+        ratings = torch.where(unrated[row] | (rows.values is None), self.scale[1], ratings)
         rated = ratings.isfinite()
         offsets = torch.cat([row.new_zeros(1), row[rated].bincount(minlength=rows.size).cumsum(0)])
         return Rows.packed(item[rated].int(), offsets, (ratings - self.ranker.values[item])[rated])

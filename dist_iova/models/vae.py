@@ -1,5 +1,8 @@
 """The variational autoencoder that Mult-VAE, IOVA-CF and EVCF share."""
 
+from functools import partial
+from typing import Literal
+
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
@@ -24,7 +27,7 @@ class VaeSettings(ModelSettings):
     lower_width: PositiveInt = 200
     likelihood: Likelihood = "multinomial"
     dropout: Fraction = 0.5
-    decoder_dropout: Fraction = 0.0
+    decoder_dropout: Fraction | Literal["same"] = "same"  # of the rows from which the decoder learns
     beta: NonNegativeFloat = 0.2
     warmup_epochs: NonNegativeFloat = 0.0
     optimizer: OptimizerSettings = OptimizerSettings()
@@ -75,7 +78,15 @@ class Vae(Trained):
         self.autoencoder = Autoencoder(settings, catalogue)
 
     def phases(self) -> list[Phase]:
-        return [Phase("autoencoder", self.autoencoder, self.evidence_bound, self.settings.optimizer)]
+        network, optimizer = self.autoencoder, self.settings.optimizer
+        if self.settings.decoder_dropout == "same":
+            return [Phase("autoencoder", network, self.evidence_bound, optimizer)]
+        decoder = nn.ModuleList([network.decoder, network.head])
+        encoder = nn.ModuleList(part for part in network.children() if part not in decoder)
+        return [
+            Phase("autoencoder", encoder, self.evidence_bound, optimizer),
+            Phase("decoder", decoder, partial(self.evidence_bound, dropout=self.settings.decoder_dropout), optimizer),
+        ]
 
     def lists(self, history: Rows, seen: Rows, k: int) -> Ranking:
         network = self.autoencoder
@@ -84,25 +95,25 @@ class Vae(Trained):
             z = network.lower.features(network.lower.posterior(network.lower.bag.clean(history), z).mean, z)
         return network.head.top_k(network.decoder(z), seen, k)
 
-    def evidence_bound(self, batch: Batch, carry: Carry) -> Figures:
+    def evidence_bound(self, batch: Batch, carry: Carry, dropout: float | None = None) -> Figures:
         network, settings = self.autoencoder, self.settings
-        posterior = self.encode(batch, carry)
-        carry.update(mean=posterior.mean.detach(), deviation=posterior.deviation.detach())
+        rate = settings.dropout if dropout is None else dropout
+        posterior = self.encode(batch, carry, rate)
+        if dropout is None:
+            carry.update(mean=posterior.mean.detach(), deviation=posterior.deviation.detach())
         z = posterior.sample(batch.normal("z", settings.latent))
         divergence, figures = self.divergence(batch, posterior, z, carry)
         if network.lower:
-            lower = network.lower.posterior(network.lower.bag(batch, settings.dropout, "lower dropout"), z)
+            lower = network.lower.posterior(network.lower.bag(batch, rate, "lower dropout"), z)
             figures["lower_kl"] = batch.mean(lower.kl_to(Gaussian.from_halves(network.lower.prior(z))))
             divergence = divergence + figures["lower_kl"]
             z = network.lower.features(lower.sample(batch.normal("lower z", settings.lower_latent)), z)
-        if settings.decoder_dropout:
-            z = z * batch.dropout("decoder dropout", batch.rows.users, z.shape[1], settings.decoder_dropout)
         reconstruction = network.head(network.decoder(z), batch)
         loss = reconstruction + settings.beta * warmed(divergence, batch, settings.warmup_epochs)
         return {"loss": loss, "reconstruction": reconstruction, **figures}
 
-    def encode(self, batch: Batch, carry: Carry) -> Gaussian:
-        return Gaussian.from_halves(self.autoencoder.encoder(self.autoencoder.bag(batch, self.settings.dropout)))
+    def encode(self, batch: Batch, carry: Carry, dropout: float) -> Gaussian:
+        return Gaussian.from_halves(self.autoencoder.encoder(self.autoencoder.bag(batch, dropout)))
 
     def divergence(self, batch: Batch, posterior: Gaussian, z: Tensor, carry: Carry) -> tuple[Tensor, Figures]:
         """The mean KL from the posterior to the prior, and its terms for the log."""

@@ -23,8 +23,5 @@ class Wmf(Alternating):
         given = self.settings.unobserved_weight
         return 1.6 * self.catalogue.density**0.5 if given == "auto" else given
 
-    def shared_term(self, others: Tensor) -> Tensor:
-        return self.unobserved_weight * self.ops.product(others.T, others.T)
-
     def ridge(self, lengths: Tensor, others: int) -> Tensor:
         return self.settings.penalty * (lengths + self.unobserved_weight * others)

@@ -33,16 +33,19 @@ class Catalogue:
     ops: Ops
     owners: Group  # the workers among which it is divided
     precision: str = "fp32"
-    users: int = 0  # with `events`, the size of the training data
-    events: int = 0
+    users: int = 0
+    training_users: int = 0  # those of them that are not held out
+    events: int = 0  # that are trained on
 
     @classmethod
     def of(cls, summary: Mapping[str, Any], ops: Ops, owners: Group, precision: str) -> "Catalogue":
-        return cls(summary["items"], ops, owners, precision, summary["users"], summary["train"])
+        return cls(
+            summary["items"], ops, owners, precision, summary["users"], summary["training_users"], summary["train"]
+        )
 
     @property
     def density(self) -> float:
-        return self.events / (self.users * self.items)
+        return self.events / (self.training_users * self.items)
 
     @property
     def device(self) -> torch.device:

@@ -26,9 +26,8 @@ class UserTable(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         users, sink = batch.rows.users, self.sink
-        return (
-            self.values[users] if sink is None else tapped(self.values[users], lambda gradient: sink(users, gradient))
-        )
+        vectors = self.values.index_select(0, users)
+        return vectors if sink is None else tapped(vectors, lambda gradient: sink(users, gradient))
 
     def of(self, users: Tensor) -> Tensor:
         """For scoring. A stranger's is zero."""

@@ -1,11 +1,9 @@
 """The workers of one job. A group of one needs no process group, and its collectives do nothing."""
 
-import socket
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,7 +13,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dist_iova.errors import DistIovaError, InputError
-from dist_iova.files import Location
 
 T = TypeVar("T")
 
@@ -161,17 +158,6 @@ class Group:
         """As `together`, for work that the leader does alone."""
         results: list[Any] = self.together(work if self.leads else lambda: None)
         return results[0]
-
-    def look_for(self, entry: Location) -> None:
-        if not entry.exists():
-            raise InputError(
-                f"Worker {self.rank}, on {socket.gethostname()}, cannot see what this process sees in {entry.parent}. "
-                "Use a disk that every node mounts at the same path, or s3:// with credentials on every node."
-            )
-
-    def require_visible(self, *entries: Location) -> None:
-        for entry in entries:
-            self.together(partial(self.look_for, entry))
 
     def _longest_share(self, count: int) -> int:
         return -(-count // self.size)

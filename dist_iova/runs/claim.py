@@ -1,8 +1,6 @@
 """One process at a time trains into a run folder."""
 
 import logging
-import os
-import signal
 import threading
 import time
 import uuid
@@ -12,22 +10,24 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from dist_iova.data.ids import ITEMS_FILE, USERS_FILE
 from dist_iova.errors import DistIovaError, InputError
-from dist_iova.files import PARTIAL, Location, claiming, entries, remove, require_vacant, scratch_beside
+from dist_iova.files import Location, claiming, entries, remove, require_vacant, scratch_beside, scratch_owner
 from dist_iova.remote import Remote
-from dist_iova.runs.folder import CHECKPOINTS, MANIFEST, WEIGHTS
+from dist_iova.runs.folder import CHECKPOINTS, MANIFEST, METRICS_FILE, WEIGHTS
 from dist_iova.runs.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
 
-LOCK_FILE = ".lock"
+LOCK_FILE, _CLAIM = ".lock", "claim"
+_OWN_NAMES = LOCK_FILE, _CLAIM, MANIFEST, METRICS_FILE, USERS_FILE, ITEMS_FILE, WEIGHTS, CHECKPOINTS, "wandb"
 RENEWAL_SECONDS = 2.0
 RENEWALS_MISSED = 8  # before a lease's holder counts as dead
 
 
 @contextmanager
 def claimed(folder: Location, *, resume: bool) -> Iterator[Location]:
-    """Hold `folder`, and yield a new path in it by which a worker can tell that it sees the same folder.
+    """Hold `folder`, and yield a new path in it. A worker that sees it has the same folder, and may still write there.
 
     A new run that ends with nothing saved leaves nothing.
     """
@@ -36,15 +36,25 @@ def claimed(folder: Location, *, resume: bool) -> Iterator[Location]:
     with _leased(folder) if isinstance(folder, Remote) else _locked(folder):
         new = not _check_contents(folder, resume)
         for entry in entries(folder):
-            if entry.name.endswith(PARTIAL):
+            if scratch_owner(entry) in _OWN_NAMES:
                 remove(entry)
-        try:
-            with scratch_beside(folder / "visible") as mark:
-                yield mark
-        finally:
-            if new and not any(Snapshot.complete_in(folder / kind) for kind in (WEIGHTS, CHECKPOINTS)):
-                for entry in entries(folder) if existed else [folder]:
-                    remove(entry)
+        with scratch_beside(folder / _CLAIM) as claim:
+            try:
+                yield claim
+            finally:
+                if (
+                    new
+                    and claim.exists()
+                    and not any(Snapshot.complete_in(folder / kind) for kind in (WEIGHTS, CHECKPOINTS))
+                ):
+                    for entry in filter(_is_own, entries(folder)):
+                        remove(entry)
+                    if not existed and not entries(folder):
+                        remove(folder)
+
+
+def _is_own(entry: Location) -> bool:
+    return (scratch_owner(entry) or entry.name) in _OWN_NAMES
 
 
 def _check_contents(folder: Location, resume: bool) -> bool:
@@ -53,7 +63,9 @@ def _check_contents(folder: Location, resume: bool) -> bool:
         if not resume:
             raise InputError(f"{folder} already exists and holds a run. Give --resume, or choose another --out.")
         return True
-    if folder.is_file() or any(not entry.name.endswith((LOCK_FILE, PARTIAL)) for entry in entries(folder)):
+    if folder.is_file() or any(
+        entry.name != LOCK_FILE and scratch_owner(entry) not in _OWN_NAMES for entry in entries(folder)
+    ):
         require_vacant(folder, folder=True)
     return False
 
@@ -90,10 +102,7 @@ def _leased(folder: Remote) -> Iterator[None]:
         while not released.wait(RENEWAL_SECONDS):
             with suppress(OSError, DistIovaError):
                 if not holder().startswith(name):
-                    if not released.is_set() and holder():
-                        log.error("Another process has taken over %s, so this one ends without saving.", folder)
-                        os.kill(os.getpid(), signal.SIGKILL)
-                    continue
+                    return
                 lease.write_bytes(name + uuid.uuid4().hex.encode())
 
     if found := holder():
@@ -114,4 +123,5 @@ def _leased(folder: Remote) -> Iterator[None]:
     finally:
         released.set()
         renewer.join()
-        lease.remove()
+        if holder().startswith(name):
+            lease.remove()

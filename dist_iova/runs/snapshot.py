@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -62,9 +63,13 @@ class Snapshot:
             return cls(path, **fields)
 
     @staticmethod
+    def begun_in(folder: Location) -> list[Location]:
+        """Oldest first. Whatever else is in the folder is the user's."""
+        return [path for path in entries(folder) if re.fullmatch(r"epoch-\d+(-batch-\d+)?", path.name)]
+
+    @staticmethod
     def complete_in(folder: Location) -> list[Location]:
-        """Oldest first."""
-        return [path for path in entries(folder) if path.is_dir() and (path / _MANIFEST).is_file()]
+        return [path for path in Snapshot.begun_in(folder) if path.is_dir() and (path / _MANIFEST).is_file()]
 
     @staticmethod
     def remove(path: Location) -> None:
@@ -110,7 +115,7 @@ class Snapshot:
     def read_into(self, tensors: Tensors) -> None:
         for part, file in self._files(tensors.held):
             common = range(max(part["start"], tensors.held.start), min(part["stop"], tensors.held.stop))
-            with reading(self.path / part["file"], SafetensorError, RuntimeError):
+            with reading(self.path / part["file"], SafetensorError):
                 if part is self.parts[0]:
                     with safe_open(file, "pt") as stored:
                         for name, tensor in tensors.narrow.items():

@@ -16,10 +16,11 @@ from dist_iova.cluster.workers import Count
 from dist_iova.config import Config
 from dist_iova.data.store import Store
 from dist_iova.errors import DistIovaError
-from dist_iova.files import Address, Location, locate, scratch_beside, staged
+from dist_iova.files import Address, Location, locate, require_seen, scratch_beside, staged
 from dist_iova.ops.select import choose_kernels, open_catalogue
 from dist_iova.parallel import memory
 from dist_iova.parallel.group import Group
+from dist_iova.remote import Remote
 from dist_iova.study import machine
 from dist_iova.training.planning import LAYOUTS, Planner
 from dist_iova.training.resolve import resolve_training
@@ -36,7 +37,9 @@ def doctor(data: Address | None, out: Address | None, changes: Mapping[str, Any]
     with ExitStack() as stack:
         scratch = None
         if out is not None and not launch.is_follower():
-            scratch = stack.enter_context(scratch_beside(locate(out)))
+            place = locate(out)
+            inside = isinstance(place, Remote) or place.is_dir()
+            scratch = stack.enter_context(scratch_beside(place / "doctor" if inside else place))
         found = launch.run(
             lambda group, _: _examine(group, models.configure(settings), store, group.everyones(scratch)[0]),
             workers,
@@ -79,17 +82,23 @@ def _examine(group: Group, config: Config, store: Store | None, scratch: Locatio
 
     with noting_problems():
         me["kernels"] = choose_kernels(config.train.kernels, device.type)
-        open_catalogue({"items": 1, "users": 1, "train": 1}, me["kernels"], "fp32", Group(device), check=True)
+        open_catalogue(
+            dict.fromkeys(("items", "users", "training_users", "train"), 1),
+            me["kernels"],
+            "fp32",
+            Group(device),
+            check=True,
+        )
         me["kernels_match_definition"] = True
     if store:
         with noting_problems():
             me["sees_data"] = False
-            group.look_for(store.manifest)
+            store.require_here()
             me["sees_data"] = True
     if scratch:
         with noting_problems():
             me["writes_out"] = False
-            group.look_for(scratch)
+            require_seen(scratch)
             with staged(scratch / f"worker-{group.rank}") as draft:
                 draft.write_text("written")
             me["writes_out"] = True

@@ -68,9 +68,9 @@ class Trainer:
         )
         self.standing, self._pulse = Standing(), Pulse(group)
 
-    def fit(self, out: Location) -> int:
+    def fit(self, out: Location, claim: Location | None = None) -> int:
         """Train into `out`, from its newest checkpoint if it has one. Returns the signal that stopped it, or 0."""
-        saves = Saves(out, self.config.checkpoint, self.model, self.fitter)
+        saves = Saves(out, claim or out, self.config.checkpoint, self.model, self.fitter)
         self.standing = now = saves.restore(self.link)
         run = self.group.led(partial(RunFolder.begin, out, self.config, self.store, self.execution, now.epochs))
         self.link.report(
@@ -139,6 +139,7 @@ class Trainer:
         elif metric == "rmse":
             score = -score
         with self.fitter.watch(SAVING):
+            saves.require_claim()
             self.group.led(partial(run.append_metrics, record))
             if not now.best_epoch or score > now.best_score:
                 now.best_score, now.best_epoch = score, now.epochs

@@ -19,7 +19,7 @@ from dist_iova.training.saves import COPY_LIMIT_BYTES
 LAYOUTS = "users", "items"
 _RUNTIME_BYTES = {"cpu": GIB // 2, "cuda": 3 * GIB // 2}  # the libraries, and the tiles of the wide operations
 _COPIES_OF_AN_ACTIVATION = 4  # around its non-linearity, going forward and back
-_BYTES_AN_EVENT = 32  # a solved model has the rows by user and by item, and makes the one from the other
+_BYTES_AN_EVENT = 48  # a solved model has the rows by user and by item, and makes the one from the other
 _MOST_WORKERS = 1024
 
 
@@ -80,11 +80,12 @@ class Planner:
             if self.training_bytes(layout, workers) <= capacity:
                 return layout
         need = min(self.training_bytes(layout, workers) for layout in allowed)
-        items, width = self._summary["items"], max(self._widths)
+        largest = max(self._model.state_dict().values(), key=lambda tensor: tensor.nbytes)
+        shape = " × ".join(f"{size:,}" for size in largest.shape)
         raise InputError(
             f"Training needs about {need / GIB:,.1f} GiB on each of {workers} worker(s), which have "
-            f"{capacity / GIB:,.1f} GiB: the largest float32 matrix of {name} is {items:,} × {width:,}, or "
-            f"{4 * items * width / 1e9:,.0f} GB. {self._what_would_fit(workers, capacity, need)}"
+            f"{capacity / GIB:,.1f} GiB. The largest weights of {name} are {shape}, "
+            f"or {largest.nbytes / 1e9:,.1f} GB. {self._what_would_fit(workers, capacity, need)}"
         )
 
     @property

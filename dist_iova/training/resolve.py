@@ -50,7 +50,7 @@ def resolve_training(config: Config, summary: dict[str, Any], device: torch.devi
 
 def _refuse_mismatches(model: Model, config: Config, summary: dict[str, Any]) -> None:
     name = config.model.name
-    if model.reads_ratings and not summary["ratings"]:
+    if model.reads_ratings and not summary["training_ratings"]:
         raise InputError(
             f"The model {name} needs ratings, and the store has none that differ. Prepare it with --rating."
         )

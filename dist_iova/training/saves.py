@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 
 from dist_iova.config import CheckpointSettings
-from dist_iova.errors import InputError
-from dist_iova.files import DamagedError, Location, entries
+from dist_iova.errors import DistIovaError, InputError
+from dist_iova.files import DamagedError, Location
 from dist_iova.models.base import Model
 from dist_iova.runs.folder import CHECKPOINTS, WEIGHTS
 from dist_iova.runs.snapshot import Snapshot, Tensors, saving
@@ -32,11 +32,15 @@ class Standing:
 class Saves:
     """Every worker calls each method at the same point, but for `due`."""
 
-    def __init__(self, folder: Location, settings: CheckpointSettings, model: Model, fitter: Fitter) -> None:
+    def __init__(
+        self, folder: Location, claim: Location, settings: CheckpointSettings, model: Model, fitter: Fitter
+    ) -> None:
+        self._claim = claim
         self._folder, self._settings, self._fitter, self._group = folder, settings, fitter, fitter.group
         self._live = Tensors.of(model)
         held = sum(tensor.nbytes for tensor in model.state_dict().values())
         self._copies = max(self._group.everyones(held)) <= COPY_LIMIT_BYTES
+        self._damaged: set[Location] = set()
         self._unsaved_best: tuple[int, Tensors] | None = None
         self._last, self._cost = time.perf_counter(), 0.0
 
@@ -46,6 +50,15 @@ class Saves:
             apart = max(LEAST_SECONDS_APART, self._cost / SAVING_SHARE)
         return time.perf_counter() >= self._last + apart
 
+    def require_claim(self) -> None:
+        """Whoever takes a run folder over removes the last holder's claim, whose workers may still be running."""
+
+        def look() -> None:
+            if not self._claim.exists():
+                raise DistIovaError(f"Another process has taken over {self._folder}, so this one stops.")
+
+        self._group.led(look)
+
     def keep_best(self, epoch: int) -> None:
         self._unsaved_best = None  # frees the last copy before the next is made
         self._unsaved_best = epoch, self._live.cloned() if self._copies else self._live
@@ -54,6 +67,7 @@ class Saves:
 
     def save_best(self) -> None:
         if self._unsaved_best:
+            self.require_claim()
             (epoch, weights), self._unsaved_best = self._unsaved_best, None
             Snapshot.write(self._weights(epoch), weights, {"epoch": epoch}, self._group)
             self._group.led(lambda: self._prune_weights(epoch))
@@ -61,9 +75,11 @@ class Saves:
     def checkpoint(self, standing: Standing) -> None:
         start = time.perf_counter()
         self.save_best()
+        self.require_claim()
         path = self._folder / CHECKPOINTS / f"epoch-{standing.epochs:07}-batch-{standing.batches:09}"
         notes = {"standing": asdict(standing), "counters": self._fitter.counters()}
         Snapshot.write(path, self._state(), notes, self._group)
+        self._damaged.discard(path)
         self._group.led(lambda: self._prune(path, standing.best_epoch))
         self._last = time.perf_counter()
         self._cost = self._last - start
@@ -71,17 +87,26 @@ class Saves:
     def restore(self, link: Link) -> Standing:
         """From the newest checkpoint that is whole. With none ever written, the start."""
         damage = None
+        self._group.led(self._remove_unfinished)
         for path in reversed(self._group.led(lambda: Snapshot.complete_in(self._folder / CHECKPOINTS))):
             try:
                 standing = self._group.together(lambda path=path: self._load(path))[0]  # type: ignore[misc]
             except DamagedError as error:
-                link.report(Notice(f"Passing over the damaged checkpoint {path}."))
+                link.report(Notice(f"Passing over a damaged checkpoint. {str(error).rpartition('. ')[0]}."))
+                self._damaged.add(path)
                 damage = error
             else:
                 return standing
         if damage:
             raise InputError(f"{self._folder} has no checkpoint that loads: {damage}")
         return Standing()
+
+    def _remove_unfinished(self) -> None:
+        """What a kill left may be taking the room that the next save needs."""
+        with saving(self._folder):
+            for folder in (self._folder / CHECKPOINTS, self._folder / WEIGHTS):
+                for path in set(Snapshot.begun_in(folder)) - set(Snapshot.complete_in(folder)):
+                    Snapshot.remove(path)
 
     def _load(self, path: Location) -> Standing:
         checkpoint = Snapshot.open(path)
@@ -100,10 +125,9 @@ class Saves:
         return self._folder / WEIGHTS / f"epoch-{epoch:07}"
 
     def _prune(self, newest: Location, best_epoch: int) -> None:
-        """Checkpoints past the newest are damaged ones, which the run has gone back behind."""
         with saving(self._folder):
-            earlier = [path for path in Snapshot.complete_in(newest.parent) if path.name <= newest.name]
-            for path in entries(newest.parent):
+            earlier = [path for path in Snapshot.complete_in(newest.parent) if path not in self._damaged]
+            for path in Snapshot.begun_in(newest.parent):
                 if path not in earlier[-self._settings.keep :]:
                     Snapshot.remove(path)
         self._prune_weights(best_epoch)
@@ -114,6 +138,6 @@ class Saves:
             for path in Snapshot.complete_in(self._folder / CHECKPOINTS):
                 with suppress(DamagedError):
                     needed.add(Snapshot.open(path).notes["standing"]["best_epoch"])
-            for path in entries(self._folder / WEIGHTS):
+            for path in Snapshot.begun_in(self._folder / WEIGHTS):
                 if path not in map(self._weights, needed):
                     Snapshot.remove(path)

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+_MOST_COLUMNS = 1024  # EASE's rows are as wide as the catalogue
+
 
 @triton.jit
 def _pair_scores(
@@ -35,7 +37,7 @@ def _pair_sums(
     BLOCK: tl.constexpr,
 ) -> None:
     pair = tl.program_id(0)
-    target, columns = tl.load(line + pair), tl.arange(0, BLOCK)
+    target, columns = tl.load(line + pair), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     mask = columns < tl.where((target >= 0) & (target < height), width, 0)
     terms = tl.load(factor + pair) * tl.load(source + tl.load(source_line + pair) * width + columns, mask, other=0.0)
     tl.atomic_add(out + target * width + columns, terms, mask, sem="relaxed")
@@ -50,5 +52,6 @@ def pair_scores(hidden: Tensor, weights: Tensor, row: Tensor, item: Tensor) -> T
 def pair_sums(tile: slice, line: Tensor, source: Tensor, source_line: Tensor, factor: Tensor) -> Tensor:
     out, width = source.new_zeros(tile.stop - tile.start, source.shape[1]), source.shape[1]
     pairs = line - tile.start, source.contiguous(), source_line, factor.contiguous()
-    _pair_sums[(len(line),)](*pairs, out, len(out), width, BLOCK=triton.next_power_of_2(width))
+    block = min(triton.next_power_of_2(width), _MOST_COLUMNS)
+    _pair_sums[len(line), triton.cdiv(width, block)](*pairs, out, len(out), width, BLOCK=block)
     return out
