@@ -48,7 +48,7 @@ RECBOLE: dict[str, tuple[dict[str, Any], str, dict[str, Any]]] = {  # our settin
 }
 IMPLICIT: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {  # whole fits of 64 factors, or 400 neighbours
     "wmf": ({"train.epochs": 10}, {"factors": 64, "iterations": 10, "regularization": 50.0, "alpha": 3.0}),
-    "bpr": ({"train.epochs": 50}, {"factors": 64, "iterations": 100, "learning_rate": 0.02, "regularization": 0.005}),
+    "bpr": ({"train.epochs": 50}, {"factors": 64, "iterations": 100, "learning_rate": 0.005, "regularization": 0.001}),
     "item-knn": ({"model.neighbours": 400}, {"K": 401}),
 }
 

@@ -1,6 +1,7 @@
 """Ranking metrics as sums over users, so that shards add up exactly."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ class Tally:
         self._gains = 1 / torch.arange(2, self.depth + 2, dtype=torch.float64, device=device).log2()
         self._sums = self._gains.new_zeros(len(USER_METRICS), len(cutoffs))
         self._errors = self._gains.new_zeros(2)  # their count, and their sum of squares
-        # The last column takes the -1 of a short list.
+        # A row for the ranks between each two cut-offs. The last column takes the -1 of a short list.
         self._listed = torch.zeros(len(cutoffs), items + 1, dtype=torch.int32, device=device)
 
     def add(self, lists: Tensor, held_out: Rows, unreachable: Tensor | int = 0) -> None:
@@ -31,8 +32,8 @@ class Tally:
         hit = (rank[:, None] < self._k).double()
         ndcg = hit * self._gains[rank, None] / self._gains.cumsum(0)[capped - 1]
         self._sums += torch.stack([hit / self._k, hit / sizes, hit / capped, ndcg]).sum(1)
-        for listed, k in zip(self._listed, self.cutoffs, strict=True):
-            listed[lists[:, :k]] = 1
+        for listed, (start, stop) in zip(self._listed, pairwise((0, *self.cutoffs)), strict=True):
+            listed.index_fill_(0, lists[:, start:stop].flatten(), 1)
 
     def add_errors(self, errors: Tensor) -> None:
         """Of predicted ratings. NaN is an event with no rating."""
@@ -40,7 +41,7 @@ class Tally:
 
     def means(self, users: int, group: Group) -> dict[str, float]:
         """Over `users` users of all workers; one who was never added scores 0."""
-        coverage = group.sum(self._listed)[:, :-1].bool().double().mean(1)
+        coverage = group.sum(self._listed)[:, :-1].cumsum(0).bool().double().mean(1)
         table = torch.cat([group.sum(self._sums) / users, coverage[None]]).tolist()
         rated, squares = group.sum(self._errors).tolist()
         return ({"rmse": (squares / rated) ** 0.5} if rated else {}) | {

@@ -13,7 +13,7 @@ from dist_iova.models.base import Carry, Figures, Phase, Trained
 from dist_iova.models.layers import Dense
 from dist_iova.ops.batch import Batch
 from dist_iova.ops.interface import Ranking
-from dist_iova.ops.layers import Catalogue, Ranker, Table
+from dist_iova.ops.layers import Catalogue, Ranker, Table, rows_at_once
 from dist_iova.ops.pairs import gathered, pair_products
 from dist_iova.ops.user_table import UserTable
 
@@ -58,7 +58,9 @@ class NeuMf(Trained):
         others = batch.untouched(row, own, len(items), self.settings.negatives)
         row, item = row.repeat_interleave(1 + others.shape[1]), torch.cat([own[:, None], others], 1).flatten()
         (user_factors, user_part), (item_factors, item_part) = self._of_users(users), self._of_items(items)
-        logits = self.network(gathered(self.ops, user_part, row) + gathered(self.ops, item_part, item))[:, 0]
+        parts, pairs = torch.cat([user_part, item_part]), torch.stack([row, item + len(users)], 1)
+        pieces = pairs.split(rows_at_once(2 * parts.shape[1], parts.device))  # each stays in cache
+        logits = torch.cat([self.network(gathered(self.ops, parts, piece)) for piece in pieces])[:, 0]
         logits = (logits + pair_products(self.ops, user_factors, item_factors, row, item)).view(-1, 1 + others.shape[1])
         loss = batch.mean(F.softplus(-logits[:, 0])) + batch.mean(F.softplus(logits[:, 1:]))
         lengths = users.square().sum(1) @ row.bincount(minlength=len(users)).float()

@@ -103,7 +103,7 @@ class FastOps:
 
     def top_k(self, hidden: Tensor, weights: Tensor, bias: Tensor, seen: Rows, k: int) -> Ranking:
         best = torch.full((seen.size, k), _NO_ITEM, device=hidden.device)
-        for tile in self._tiles(len(weights), seen.size) if seen.size else ():
+        for tile in self._tiles(len(weights), seen.size // self.kernels.RANKING_TILE_FACTOR + 1) if seen.size else ():
             scores = self.product(hidden, weights[tile])
             best = self.kernels.keep_best(scores, bias[tile], self._first + tile.start, seen, best)
         return self._unpacked(best)

@@ -50,6 +50,6 @@ def pair_products(ops: Ops, left: Tensor, right: Tensor, row: Tensor, item: Tens
 
 
 def gathered(ops: Ops, source: Tensor, lines: Tensor) -> Tensor:
-    """`source[lines]`, whose gradient torch would add up on one thread."""
-    order = torch.arange(len(lines), device=lines.device)
-    return weighted_sums(ops, len(lines), order, source, lines, source.new_ones(len(lines)))
+    """`source[lines]`, summed over a row of `lines` if it has rows. torch would add up its gradient on one thread."""
+    order = torch.arange(len(lines), device=lines.device).repeat_interleave(lines.shape[1:].numel())
+    return weighted_sums(ops, len(lines), order, source, lines.flatten(), source.new_ones(len(order)))

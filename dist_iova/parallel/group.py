@@ -1,9 +1,11 @@
 """The workers of one job. A group of one needs no process group, and its collectives do nothing."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -40,6 +42,7 @@ class Group:
     @classmethod
     def current(cls, device_type: str) -> "Group":
         """The default process group, on this process's current device."""
+        _stop_gloo_preempting()
         return cls(current_device(device_type), dist.get_rank(), dist.get_world_size())
 
     @property
@@ -165,6 +168,16 @@ class Group:
     def _others(self, tensor: Tensor) -> float:
         """The bytes of `tensor` that fall to other workers."""
         return tensor.nbytes * (self.size - 1) / self.size
+
+
+def _stop_gloo_preempting() -> None:
+    """gloo's socket thread spins on a lock. With every core busy it would wake in place of the lock's holder, and
+    each collective would last a time slice. A batch thread has the same share of the processor, but waits its turn.
+    """
+    for thread in Path("/proc/self/task").glob("*"):
+        with suppress(OSError):
+            if (thread / "comm").read_text().startswith("gloo_tcp_loop"):
+                os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
 
 
 def _filled(tensor: Tensor, rows: int, value: int = 0) -> Tensor:

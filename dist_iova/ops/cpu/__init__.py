@@ -37,6 +37,7 @@ torch.set_num_threads(_threads)
 
 TILE_ELEMENTS = (1 << 18) * min(_threads, 16)  # 1 MiB a thread, about its L2 cache
 MIN_TILE_ITEMS = 512
+RANKING_TILE_FACTOR = 4  # the wider the first tile, the fewer items ever enter a heap
 
 # glibc returns freed memory to the system, so each step would fault its temporaries in again. It stops doing that for
 # blocks up to the largest that it has seen freed, at most 32 MiB.

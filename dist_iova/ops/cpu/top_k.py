@@ -8,7 +8,7 @@ from torch import Tensor
 from dist_iova.data.rows import Rows
 from dist_iova.ops.cpu.numerics import Array, array, f32, helper, kernel
 
-_BLOCK = 32
+_BLOCK, _GROUPS = 32, 512
 
 
 @helper
@@ -29,6 +29,25 @@ def _replace_least(heap: Array, key: int) -> None:
     heap[at] = key
 
 
+@helper
+def _below_kth(values: Array, bias: Array, k: int) -> np.int32:
+    """A score that at least k exceed, and not many more: the k-th greatest maximum of some groups is such a bound."""
+    maxima = np.full(_GROUPS, np.int32(-(2**31)))
+    for start in range(0, len(values) - _GROUPS + 1, _GROUPS):
+        for group in range(_GROUPS):
+            at = np.uint64(start + group)
+            maxima[group] = max(maxima[group], _sortable(values[at] + bias[at]))
+    low, high = np.int64(-(2**31)), np.int64(maxima.max())
+    while high - low > 1:
+        middle, above = np.int32((low + high) >> 1), np.int32(0)
+        for group in range(_GROUPS):
+            above = np.int32(above + np.int32(maxima[group] > middle))
+        low, high = (np.int64(middle), high) if above >= k else (low, np.int64(middle))
+        if above == k:
+            break
+    return np.int32(low)
+
+
 @kernel
 def _keep_best(scores: Array, bias: Array, first: int, items: Array, spans: Array, best: Array) -> None:
     for row in prange(len(scores)):
@@ -38,6 +57,8 @@ def _keep_best(scores: Array, bias: Array, first: int, items: Array, spans: Arra
                 values[item - first] = -np.inf
         # Items come in rising order, so one that only ties with the least key never enters.
         least = np.int32(heap[0] >> 32)
+        if least == _sortable(f32(-np.inf)) and 2 * len(heap) <= _GROUPS <= len(values):
+            least = max(least, _below_kth(values, bias, len(heap)))
         for block in range(len(values) // _BLOCK):
             hits = np.uint32(0)
             for offset in range(_BLOCK):
@@ -49,7 +70,7 @@ def _keep_best(scores: Array, bias: Array, first: int, items: Array, spans: Arra
                 score = _sortable(values[column] + bias[column])
                 if score > least:
                     _replace_least(heap, np.int64(score) << 32 | ~(first + column) & 0xFFFFFFFF)
-                    least = np.int32(heap[0] >> 32)
+                    least = max(least, np.int32(heap[0] >> 32))
 
 
 def keep_best(scores: Tensor, bias: Tensor, first: int, seen: Rows, best: Tensor) -> Tensor:
