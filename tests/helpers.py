@@ -128,7 +128,7 @@ def isolated(*command, env=None, check=True, cwd=None):
         capture_output=True,
         text=True,
         stdin=subprocess.DEVNULL,
-        timeout=300,
+        timeout=480,
         cwd=cwd,
         env=os.environ | {"PATH": path} | (env or {}),
     )

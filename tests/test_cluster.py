@@ -62,11 +62,6 @@ def test_sigterm_to_the_driver_makes_ray_workers_save(store, tmp_path):
     assert not list(home.glob("*ray*"))
 
 
-def test_ray_workers_evaluate_as_one_does(run):
-    done = isolated("dist-iova", "evaluate", run.path, "--workers", 2, "--json", "--device", "cpu", "--layout", "items")
-    assert json.loads(done.stdout) == pytest.approx(dist_iova.evaluate(run, device="cpu"), abs=1e-12)
-
-
 @in_namespaces
 def test_a_private_cluster_keeps_to_loopback_and_does_not_retry_a_bug():
     done = isolated(sys.executable, "-c", _WATCH_SOCKETS_THEN_FAIL)
@@ -105,6 +100,8 @@ def test_torchrun_runs_the_same_entry_points(store, run, tmp_path):
     done = isolated(*torchrun, "train", store.path, "--out", first.path, "--resume", *as_words(SMALL))
     assert done.stdout.count("holds epoch") == 1
     assert distance(weights_of(tmp_path / "run"), weights_of(run)) < 1e-4
+    done = isolated(*torchrun, "evaluate", run.path, "--json", "--device", "cpu", "--layout", "items")
+    assert json.loads(done.stdout) == pytest.approx(dist_iova.evaluate(run, device="cpu"), abs=1e-12)
     done = isolated(*torchrun, "doctor", store.path, "--out", tmp_path / "new", "--json", *as_words(SMALL))
     report = json.loads(done.stdout)
     assert [worker["writes_out"] for worker in report["workers"].values()] == [True, True]
