@@ -1,6 +1,6 @@
 """Hits training with `kill -9` at random moments, and checks that each run still ends with the undisturbed result.
 
-python tests/kills.py FOLDER [--runs 20] [--seed 0]
+python tests/kills.py FOLDER [--runs 20] [--first 0] [--seed 0]
 
 A lost worker must be replaced with no help. A lost driver is resumed, on a number of workers drawn anew.
 """
@@ -33,6 +33,8 @@ PLANS = [
     ("driver", 1, 3, True),
     ("driver", 2, 1, True),
     ("driver", 1, 1, False),
+    ("worker", 2, 2, True),
+    *(("driver", 1, 1, in_save) for in_save in 4 * [True, False] + [True]),  # with no cluster to start, these are quick
 ]
 
 
@@ -91,12 +93,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--runs", type=int, default=20)
+    parser.add_argument("--first", type=int, default=0, help="how many runs to skip")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     folder, rng = arguments.folder, random.Random(arguments.seed)
     store = dist_iova.prepare(planted_tastes(601, 203, 12_000, tastes=7), folder / "data")
     wanted = dist_iova.train(store, folder / "undisturbed", settings=SETTINGS, quiet=True)
-    for number in range(arguments.runs):
+    for number in range(arguments.first, arguments.runs):
         out = folder / f"run-{number}"
         story = disturb(store.path, out, PLANS[number % len(PLANS)], rng)
         apart = distance(weights_of(out), weights_of(wanted))
