@@ -21,6 +21,7 @@ os.environ.update(
     RAY_USAGE_STATS_REPORT_URL="disabled:",
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
 )
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  # or the tests that run beside Ray starve its workers
 for name in ("RAY_ADDRESS", "WANDB_API_KEY"):
     os.environ.pop(name, None)
 

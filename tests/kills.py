@@ -24,8 +24,8 @@ SETTINGS = SMALL | {"train.epochs": EPOCHS, "model.warmup_epochs": 8, "checkpoin
 # The victim, the workers before and after, and whether it strikes during a save.
 PLANS = [
     ("worker", 2, 2, True),
-    ("driver", 2, 1, False),
     ("driver", 1, 1, True),
+    ("driver", 2, 1, False),
     ("worker", 3, 3, False),
     ("driver", 1, 2, False),
     ("driver", 3, 2, True),

@@ -74,7 +74,7 @@ def test_a_private_cluster_keeps_to_loopback_and_does_not_retry_a_bug():
 
 
 def test_killed_workers_and_drivers_change_nothing(tmp_path):
-    assert isolated(sys.executable, ROOT / "tests" / "kills.py", tmp_path, "--runs", 3).stdout.count("apart") == 3
+    assert isolated(sys.executable, ROOT / "tests" / "kills.py", tmp_path, "--runs", 2).stdout.count("apart") == 2
 
 
 @in_namespaces

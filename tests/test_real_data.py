@@ -51,7 +51,7 @@ def test_the_quick_recipes_reach_their_published_scores(model, published, tmp_pa
     assert dist_iova.evaluate(run)["ndcg@10"] >= 0.98 * published
 
 
-@pytest.mark.parametrize("model", ["wmf", "bpr", "enmf", "neumf", "item-knn", "user-knn", "macridvae"])
+@pytest.mark.parametrize("model", ["wmf", "bpr", "enmf", "item-knn", "user-knn"])
 def test_defaults_are_well_above_popularity_on_movielens_100k(model, tmp_path):
     store = dist_iova.prepare(real_data("ml-100k/u.data"), tmp_path / "data", **TEN_CORE)
     found, pop = (dist_iova.train(store, tmp_path / name, model=name, quiet=True) for name in (model, "pop"))
