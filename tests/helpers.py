@@ -76,7 +76,7 @@ def course(run):
 def distance(found, wanted):
     """The greatest ‖found − wanted‖ / ‖wanted‖ over the tensors of two sets of weights."""
     assert found.keys() == wanted.keys()
-    return max(float((found[name] - wanted[name]).norm() / wanted[name].norm()) for name in wanted)
+    return max(float((found[name] - wanted[name]).norm() / wanted[name].norm().clamp(min=1e-12)) for name in wanted)
 
 
 class LargestTensor(TorchDispatchMode):
@@ -85,7 +85,9 @@ class LargestTensor(TorchDispatchMode):
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         result = operation(*args, **kwargs or {})
         for tensor in tree_leaves(result):
-            if isinstance(tensor, torch.Tensor) and not tensor.is_meta:
+            if (
+                isinstance(tensor, torch.Tensor) and not tensor.is_meta and tensor.dtype != torch.uint8
+            ):  # a file's bytes
                 self.values = max(self.values, tensor.numel())
         return result
 
