@@ -8,14 +8,16 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from dist_iova import models
 from dist_iova.config import Config
 from dist_iova.data.ids import ITEMS_FILE, USERS_FILE, read_ids
 from dist_iova.data.store import Store
 from dist_iova.errors import InputError
-from dist_iova.files import Address, Location, append, locate, read_manifest, reading, staged, write_manifest
+from dist_iova.files import Address, Location, append, fetched, locate, read_manifest, reading, staged, write_manifest
 from dist_iova.models.base import Model
 from dist_iova.ops.select import choose_kernels, open_catalogue
 from dist_iova.parallel.group import Group
@@ -25,6 +27,7 @@ log = logging.getLogger(__name__)
 
 VERSION = 1
 MANIFEST, METRICS_FILE, WEIGHTS, CHECKPOINTS = "run.json", "metrics.jsonl", "weights", "checkpoints"
+COUNTS_FILE, REFIT = "counts.npy", "refit"
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,8 @@ class RunFolder:
             for name in (USERS_FILE, ITEMS_FILE):
                 with staged(path / name) as draft:
                     shutil.copyfile(store.folder / name, draft)
+            with staged(path / COUNTS_FILE) as draft:
+                np.save(draft, store.matrix.training_counts())
             with staged(path / METRICS_FILE) as draft:
                 draft.write_bytes(b"".join(line + b"\n" for line in lines))
         return run
@@ -124,6 +129,21 @@ class RunFolder:
     @cached_property
     def item_ids(self) -> pa.Array:
         return read_ids(self.path / ITEMS_FILE)
+
+    @cached_property
+    def item_counts(self) -> NDArray[np.int64] | None:
+        """How many training users have each item. Runs of release 0.1 do not have it."""
+        path = self.path / COUNTS_FILE
+        if not path.is_file():
+            return None
+        with reading(path), fetched(path) as file:
+            return np.asarray(np.load(file))
+
+    @cached_property
+    def served(self) -> "RunFolder":
+        """The run whose weights make lists: the refit if there is one, which has the same users and items."""
+        refit = self.found_at(self.path / REFIT)
+        return self.open(refit.path) if refit and refit.finished else self
 
     def training_store(self, moved_to: Address | None = None) -> Store:
         """The store that the run was trained on, and no other: another split could hold its training events out."""

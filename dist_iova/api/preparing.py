@@ -1,0 +1,23 @@
+"""From logs to a store."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from dist_iova.files import Address, locate
+
+if TYPE_CHECKING:
+    from dist_iova.data.store import Store
+
+
+def prepare(source: Any, out: Address, *, test: Any = None, **options: Any) -> Store:
+    """Filter and split a log into the store `out`.
+
+    `source` and `test` are each a path, a data frame, an Arrow table, a scipy matrix, or a list of them. `options` are
+    user, item, rating, format, sep, encoding, header, trim, min_rating, min_user, min_item, split,
+    held_out_users and seed.
+    """
+    from dist_iova.config import override
+    from dist_iova.data.prepare import PrepareOptions, prepare_store
+
+    return prepare_store(source, locate(out), override(PrepareOptions(), options), test)

@@ -1,0 +1,43 @@
+"""The commands that bring data in."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from dist_iova import api
+from dist_iova.cli.common import AsJson, given, show
+from dist_iova.cli.reading import Column, Encoding, Format, Header, MinRating, Separator, Trim
+
+app = typer.Typer()
+
+
+@app.command()
+def prepare(
+    inputs: Annotated[list[Path], Argument(metavar="INPUT...", help="CSV, TSV or Parquet logs.")],
+    out: Annotated[str, Option(help="The store to make: a path, or s3://bucket/path.")],
+    user: Column = None,
+    item: Column = None,
+    rating: Column = None,
+    format: Format = None,
+    sep: Separator = None,
+    encoding: Encoding = None,
+    header: Header = None,
+    trim: Trim = None,
+    min_rating: MinRating = None,
+    min_user: Annotated[int | None, Option(help="Keep users with at least this many events.")] = None,
+    min_item: Annotated[int | None, Option(help="Keep items with at least this many events.")] = None,
+    split: Annotated[str | None, Option(help="per-user (80/10/10, the default), held-out-users or none.")] = None,
+    held_out_users: Annotated[int | None, Option(help="In each group. The default is a tenth, up to 10,000.")] = None,
+    test: Annotated[Path | None, Option(help="A log of test events, in place of a random tenth.")] = None,
+    seed: Annotated[int | None, Option(help="Of the split.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Filter and split logs into a store."""
+    reading = given(
+        user=user, item=item, rating=rating, format=format, sep=sep, encoding=encoding, header=header, trim=trim
+    )
+    choosing = given(min_rating=min_rating, min_user=min_user, min_item=min_item, split=split, seed=seed)
+    choosing |= given(held_out_users=held_out_users)
+    show(api.prepare(inputs, out, test=test, **reading, **choosing).summary, as_json)

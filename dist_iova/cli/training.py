@@ -1,0 +1,62 @@
+"""The commands that make a run and score it."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from dist_iova import api
+from dist_iova.cli.common import AsJson, Device, Layout, Model, Overrides, Recipe, Run, Workers, show, show_metrics
+
+app = typer.Typer()
+
+
+@app.command()
+def demo(out: Annotated[Path, Option(help="The run folder to make.")], workers: Workers = "1") -> None:
+    """Run the whole job on built-in synthetic data."""
+    from dist_iova.study.demo import LISTS, run_demo
+
+    show_metrics(run_demo(out, workers))
+    print(f"The data are synthetic: each user mostly follows one genre. The lists are in {out / LISTS}.")
+
+
+@app.command()
+def train(
+    data: Annotated[str, Argument(metavar="DATA", help="A store made by `prepare`.")],
+    out: Annotated[str, Option(help="The run folder to make: a path, or s3://bucket/path.")],
+    overrides: Overrides = None,
+    model: Model = None,
+    config: Recipe = None,
+    workers: Workers = "1",
+    resume: Annotated[bool, Option("--resume", help="Go on with the run in --out, or start it.")] = False,
+) -> None:
+    """Train a model, and keep the weights that validate best."""
+    from dist_iova.config import parse_overrides
+
+    settings = parse_overrides(overrides or [])
+    run = api.train(data, out, model=model, config=config, settings=settings, workers=workers, resume=resume)
+    records, metric, events = run.metrics(), run.config["train"]["metric"], run.data["summary"]
+    score = records[run.best_epoch - 1].get(f"validation/{metric}")
+    print(
+        f"{out} holds epoch {run.best_epoch} of {len(records)}"
+        + ("." if score is None else f": validation {metric} {score:.4f}.")
+    )
+    print(
+        f"Its weights have seen the {events['train']:,} training events, "
+        f"and none of the {events['validation']:,} validation and {events['test']:,} test events."
+    )
+
+
+@app.command()
+def evaluate(
+    run: Run,
+    data: Annotated[str | None, Option(help="The run's store, if it has moved.")] = None,
+    workers: Workers = "1",
+    device: Device = "auto",
+    layout: Layout = "auto",
+    as_json: AsJson = False,
+) -> None:
+    """Score a run on its test split, ranking the whole catalogue."""
+    metrics = api.evaluate(run, data=data, workers=workers, device=device, layout=layout)
+    show(metrics, as_json) if as_json else show_metrics(metrics)
