@@ -22,17 +22,6 @@ log = logging.getLogger(__name__)
 LOCK_FILE, _CLAIM = ".lock", "claim"
 _OWN_FILES = LOCK_FILE, MANIFEST, METRICS_FILE, USERS_FILE, ITEMS_FILE, COUNTS_FILE
 _OWN_NAMES = *_OWN_FILES, _CLAIM, WEIGHTS, CHECKPOINTS, "wandb"
-    LOCK_FILE,
-    _CLAIM,
-    MANIFEST,
-    METRICS_FILE,
-    USERS_FILE,
-    ITEMS_FILE,
-    COUNTS_FILE,
-    WEIGHTS,
-    CHECKPOINTS,
-    "wandb",
-)
 RENEWAL_SECONDS = 2.0
 RENEWALS_MISSED = 8  # before a lease's holder counts as dead
 
