@@ -14,6 +14,7 @@ from dist_iova.data.store import Store
 from dist_iova.errors import InputError
 from dist_iova.evaluation.ranking import block_size, ranked_blocks
 from dist_iova.files import Location, staged
+from dist_iova.inference.audience import require_serves_strangers
 from dist_iova.inference.lists import as_spreadsheet_text, as_table, write_tables
 from dist_iova.models.base import Model
 from dist_iova.ops.interface import Ranking
@@ -31,15 +32,6 @@ def check_k(k: int) -> None:
 def check_layout(layout: str) -> None:
     if layout not in ("auto", *LAYOUTS):
         raise InputError(f"--layout is {layout!r}. Give auto, users or items.")
-
-
-def require_serves_strangers(run: RunFolder) -> None:
-    name = run.config["model"]["name"]
-    if not models.find(name).serves_strangers:
-        raise InputError(
-            f"The model {name} learns a vector for each training user, and cannot rank from a history. "
-            "Serve the run's own users, or train a model that can, such as iova or wmf."
-        )
 
 
 def ranked_tables(

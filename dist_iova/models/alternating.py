@@ -6,8 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from dist_iova.data.rows import Rows
-from dist_iova.models.base import Solved, TrainingRows
-from dist_iova.ops.interface import Ranking
+from dist_iova.models.base import Factors, Solved, TrainingRows
 from dist_iova.ops.layers import Catalogue, Ranker, Table, rows_at_once
 from dist_iova.ops.least_squares import RowSolver
 from dist_iova.ops.user_table import UserTable
@@ -47,15 +46,16 @@ class Alternating(Solved):
         items.copy_(self._sweep(data, self._sides[1], items, users, self.catalogue.training_users))
         return {"change": float((items - before).norm() / items.norm().clamp(min=1e-30))}
 
+    @property
+    def item_side(self) -> Factors:
+        return Factors(self.items, self.ranker)
+
     def embed(self, history: Rows) -> Tensor:
         items, rows = self.items.values, self.targets(history)
         self._fold_in = self._fold_in or RowSolver(
             self.ops, items, self.ops.product(items.T, items.T), self.unobserved_weight
         )
         return self._fold_in.solve(rows, self.ridge(rows.lengths[:, None], len(items)), FOLD_IN_STEPS)
-
-    def lists(self, history: Rows, seen: Rows, k: int) -> Ranking:
-        return self.ops.top_k(self.embed(history), self.items.padded, self.ranker.padded, seen, k)
 
     def _sweep(self, data: TrainingRows, rows: Rows, vectors: Tensor, others: Tensor, count: int) -> Tensor:
         width = vectors.shape[1]

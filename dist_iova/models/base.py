@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -37,6 +37,16 @@ class Phase:
 
     def is_due(self, step: int, in_pass: int) -> bool:
         return step % self.every == 0 and (self.passes is None or in_pass in self.passes)
+
+
+class Factors(NamedTuple):
+    """A vector and a bias for each item, which rank as a head's do."""
+
+    weight: Table
+    bias: Table
+
+    def top_k(self, hidden: Tensor, seen: Rows, k: int) -> Ranking:
+        return self.weight.catalogue.ops.top_k(hidden, self.weight.padded, self.bias.padded, seen, k)
 
 
 class Model(nn.Module, ABC):
@@ -77,13 +87,19 @@ class Model(nn.Module, ABC):
             if isinstance(module, Head):
                 module.start_at(frequencies)
 
+    @property
+    def item_side(self) -> Head | Factors | None:
+        """The items' vectors and biases, if the model has vectors."""
+        return getattr(self, "head", None)
+
     def embed(self, history: Rows) -> Tensor:
-        """The head's input for scoring, with no dropout and no noise."""
+        """The users' vectors, which `item_side` scores, with no dropout and no noise."""
         raise NotImplementedError
 
     def lists(self, history: Rows, seen: Rows, k: int) -> Ranking:
-        """Overridden where scores are not a head's."""
-        return self.head.top_k(self.embed(history), seen, k)
+        """Overridden where a score is not just the product of two vectors plus a bias."""
+        assert self.item_side is not None
+        return self.item_side.top_k(self.embed(history), seen, k)
 
     def predict(self, history: Rows, row: Tensor, item: Tensor) -> Tensor:
         """A rating for each pair, if `predicts_ratings`."""
@@ -94,6 +110,14 @@ class Model(nn.Module, ABC):
         """All owners of the catalogue give the same rows, and each gets its share of the lists."""
         with tensor_cores(self.catalogue.precision == "bf16"):
             return self.lists(history, seen, k)
+
+
+@runtime_checkable
+class RelatesItems(Protocol):
+    """A model whose weights join item to item."""
+
+    def related(self, items: Rows, k: int) -> Ranking:
+        """For each row's one item, up to k others by falling weight. Those with no positive weight mean nothing."""
 
 
 class Trained(Model):

@@ -70,6 +70,10 @@ class Ease(Solved):
     def lists(self, history: Rows, seen: Rows, k: int) -> Ranking:
         return self.ranker.top_k(lambda rows: self.ops.row_sums(self.weight.values, history.take(rows)), seen, k)
 
+    def related(self, items: Rows, k: int) -> Ranking:
+        weights = self.ops.row_sums(self.weight.values, items)
+        return self.ops.best_of(weights, weights.new_zeros(weights.shape[1]), items, k)
+
     def _penalty(self, validated: bool, round: int) -> float:
         """Published choices lie within 0.3 to 5 times the items' mean count. Validation halves it from above those."""
         if self.settings.penalty != "auto":

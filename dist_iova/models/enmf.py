@@ -6,9 +6,8 @@ from torch import Tensor, nn
 
 from dist_iova.config import Auto, Fraction, ModelSettings, OptimizerSettings
 from dist_iova.data.rows import Rows
-from dist_iova.models.base import Carry, Figures, Phase, Trained
+from dist_iova.models.base import Carry, Factors, Figures, Phase, Trained
 from dist_iova.ops.batch import Batch
-from dist_iova.ops.interface import Ranking
 from dist_iova.ops.layers import Catalogue, Ranker, Table
 from dist_iova.ops.least_squares import RowSolver
 from dist_iova.ops.pairs import pair_products
@@ -50,8 +49,12 @@ class Enmf(Trained):
         everything = self.ops.linear(users, self.ops.linear(items.T, items.T, nothing), nothing) * users
         return {"loss": batch.mean(((1 - weight) * own - 2) * own + 1) + weight * batch.mean(everything)}
 
-    def lists(self, history: Rows, seen: Rows, k: int) -> Ranking:
-        """From the vector that minimises a history's expected loss under dropout, so that anyone can be served."""
+    @property
+    def item_side(self) -> Factors:
+        return Factors(self.items, self.ranker)
+
+    def embed(self, history: Rows) -> Tensor:
+        """The vector that minimises a history's expected loss under dropout, so that anyone can be served."""
         items, weight, rate = self.items.padded, self.negative_weight, self.settings.dropout
         if self._fold_in is None:
             self._fold_in = (
@@ -60,5 +63,4 @@ class Enmf(Trained):
             )
         solver, squares = self._fold_in
         diagonal = solver.shared.diagonal() + (1 - weight) * self.ops.row_sums(squares, history)
-        users = solver.solve(history, diagonal * rate / (1 - rate), FOLD_IN_STEPS)
-        return self.ops.top_k(users, items, self.ranker.padded, seen, k)
+        return solver.solve(history, diagonal * rate / (1 - rate), FOLD_IN_STEPS)

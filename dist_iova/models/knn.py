@@ -143,6 +143,10 @@ class ItemKnn(_Knn):
         near = self._pointing_at[kept]
         return self.ranker.top_k(lambda rows: self.ops.sparse_product(history.take(rows), near, width), seen, k)
 
+    def related(self, items: Rows, k: int) -> Ranking:
+        _, item = items.entries()
+        return Ranking(self.neighbours[item, :k].long(), self.similarities[item, :k])
+
 
 class UserKnn(_Knn):
     """The training rows are its weights. A history gets its neighbours' rows, each times its similarity."""

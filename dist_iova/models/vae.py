@@ -12,7 +12,6 @@ from dist_iova.data.rows import Rows
 from dist_iova.models.base import Carry, Figures, Phase, Trained
 from dist_iova.models.layers import Dense, Gate, Gaussian, after_bag, hidden_layers, warmed
 from dist_iova.ops.batch import Batch
-from dist_iova.ops.interface import Ranking
 from dist_iova.ops.layers import Bag, Catalogue, Head
 
 
@@ -88,12 +87,16 @@ class Vae(Trained):
             Phase("decoder", decoder, partial(self.evidence_bound, dropout=self.settings.decoder_dropout), optimizer),
         ]
 
-    def lists(self, history: Rows, seen: Rows, k: int) -> Ranking:
+    @property
+    def item_side(self) -> Head:
+        return self.autoencoder.head
+
+    def embed(self, history: Rows) -> Tensor:
         network = self.autoencoder
         z = network.encoder(network.bag.clean(history))[:, : self.settings.latent].contiguous()
         if network.lower:
             z = network.lower.features(network.lower.posterior(network.lower.bag.clean(history), z).mean, z)
-        return network.head.top_k(network.decoder(z), seen, k)
+        return network.decoder(z)
 
     def evidence_bound(self, batch: Batch, carry: Carry, dropout: float | None = None) -> Figures:
         network, settings = self.autoencoder, self.settings
