@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dist_iova.files import Address, locate
@@ -21,3 +23,13 @@ def prepare(source: Any, out: Address, *, test: Any = None, **options: Any) -> S
     from dist_iova.data.prepare import PrepareOptions, prepare_store
 
     return prepare_store(source, locate(out), override(PrepareOptions(), options), test)
+
+
+def fetch(name: str, *, cache: str | os.PathLike[str] | None = None, mirror: str | None = None) -> Path:
+    """Download a public data set, unless it is in the folder `cache`, and return its ratings file.
+
+    `mirror` is an address that serves the publishers' files under their own names.
+    """
+    from dist_iova.data import fetch
+
+    return fetch.fetch(name, cache=cache, mirror=mirror)

@@ -6,11 +6,21 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from dist_iova import api
+from dist_iova.api import preparing
 from dist_iova.cli.common import AsJson, given, show
 from dist_iova.cli.reading import Column, Encoding, Format, Header, MinRating, Separator, Trim
 
 app = typer.Typer()
+
+
+@app.command()
+def fetch(
+    name: Annotated[str, Argument(metavar="NAME", help="ml-100k, ml-1m, ml-10m, ml-20m or amazon-electronics.")],
+    cache: Annotated[Path | None, Option(help="Where downloads are kept. Also DIST_IOVA_CACHE.")] = None,
+    mirror: Annotated[str | None, Option(help="An address that serves the same files. Also DIST_IOVA_MIRROR.")] = None,
+) -> None:
+    """Download a public data set, and print the path of its ratings."""
+    print(preparing.fetch(name, cache=cache, mirror=mirror))
 
 
 @app.command()
@@ -40,4 +50,4 @@ def prepare(
     )
     choosing = given(min_rating=min_rating, min_user=min_user, min_item=min_item, split=split, seed=seed)
     choosing |= given(held_out_users=held_out_users)
-    show(api.prepare(inputs, out, test=test, **reading, **choosing).summary, as_json)
+    show(preparing.prepare(inputs, out, test=test, **reading, **choosing).summary, as_json)
