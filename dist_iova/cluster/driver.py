@@ -27,7 +27,7 @@ _SETTINGS = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}  # else `uv run` makes Ray up
 
 
 def run_on_ray(job: Job[T], workers: Workers, device: str, link: Link, limits: ParallelSettings) -> T:
-    with patch.dict(os.environ, _SETTINGS | dict(os.environ)), _cluster(workers, device) as placement:
+    with cluster_for(workers, device) as placement:
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -73,8 +73,8 @@ def _relay(coordinator: Any, outcome: Any, link: Link, patience: float) -> Any:
 
 
 @contextmanager
-def _cluster(workers: Workers, device: str) -> Iterator[Placement]:
-    with ExitStack() as stack:
+def cluster_for(workers: Workers, device: str) -> Iterator[Placement]:
+    with patch.dict(os.environ, _SETTINGS | dict(os.environ)), ExitStack() as stack:
         with handlers_kept():  # ray.init takes SIGTERM for itself
             if local := on_this_machine(workers, device):
                 count, device = local

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 from dist_iova.data.feed import Feed, Users
@@ -33,10 +34,17 @@ def ranked_blocks(
 
 
 def tally_lists(
-    model: Model, feed: Feed, users: Users, held_out: Parts, group: Group, unreachable: Users | None = None
+    model: Model,
+    feed: Feed,
+    users: Users,
+    held_out: Parts,
+    group: Group,
+    unreachable: Users | None = None,
+    *,
+    by_user: bool = False,
 ) -> Tally:
     """The model reads the training part, and every part before `held_out` is hidden from its lists."""
-    tally = Tally(feed.matrix.items, group.device)
+    tally = Tally(feed.matrix.items, group.device, kept=feed.matrix.users if by_user else 0)
     missed = None if unreachable is None else torch.from_numpy(unreachable).to(group.device)
     for block, ranking in ranked_blocks(model, feed, users, TRAIN, Parts(0, held_out.start), tally.depth, group):
         tally.add(ranking.items, block.rows(held_out), 0 if missed is None else missed[block.users])
@@ -47,12 +55,24 @@ def tally_lists(
 
 
 def score_test_split(model: Model, store: Store, group: Group) -> dict[str, float]:
+    return _tally_test_split(model, store, group, by_user=False)[0]
+
+
+def score_test_users(model: Model, store: Store, device: torch.device) -> tuple[dict[str, float], pa.Table]:
+    """The means, and a row for each user in them. The store has no id for a user who is only in the test log."""
+    means, tally, users = _tally_test_split(model, store, Group(device), by_user=True)
+    unknown = store.summary["unknown_test_users"]
+    ids = pa.concat_arrays([store.user_ids.take(users), pa.nulls(unknown, store.user_ids.type)])
+    own = tally.of_users(torch.from_numpy(users))
+    return means, pa.table({"user": ids} | {name: np.pad(values.numpy(), (0, unknown)) for name, values in own.items()})
+
+
+def _tally_test_split(model: Model, store: Store, group: Group, by_user: bool) -> tuple[dict[str, float], Tally, Users]:
     sizes = store.matrix.lengths(TEST)
     users = np.flatnonzero(sizes if store.unreachable is None else sizes + store.unreachable)
-    tally = tally_lists(
-        model, Feed(store.matrix, group.device, ratings=model.reads_ratings), users, TEST, group, store.unreachable
-    )
+    feed = Feed(store.matrix, group.device, ratings=model.reads_ratings)
+    tally = tally_lists(model, feed, users, TEST, group, store.unreachable, by_user=by_user)
     counted = len(users) + store.summary["unknown_test_users"]
     # Where users are held out, half of those are the test group.
     candidates = (store.matrix.users - store.summary["training_users"]) // 2 or store.matrix.users
-    return {"users": counted, "skipped_users": candidates - len(users), **tally.means(counted, group)}
+    return {"users": counted, "skipped_users": candidates - len(users), **tally.means(counted, group)}, tally, users

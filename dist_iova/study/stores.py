@@ -1,0 +1,52 @@
+"""Finds the store of a study's data set, preparing it the first time."""
+
+import logging
+from pathlib import Path
+
+from dist_iova import api
+from dist_iova.data.store import Store
+from dist_iova.errors import InputError
+from dist_iova.files import Address, Location, locate, sha256
+from dist_iova.study.folder import StudyFolder, locked
+from dist_iova.study.plan import DataSet, digest
+
+log = logging.getLogger(__name__)
+
+
+def store_for(name: str, data: DataSet, given: Address | None, home: Path, study: StudyFolder) -> Store:
+    """`given` is a log or a store in place of the plan's, whose own paths start from `home`."""
+
+    def beside_plan(address: str) -> Location:
+        place = locate(address)
+        return home / place if isinstance(place, Path) else place
+
+    if given is not None and locate(given).is_dir() and (locate(given) / "store.json").is_file():
+        return Store.open(given)
+    if data.store:
+        return Store.open(beside_plan(data.store) if given is None else given)
+    logs = [locate(given)] if given is not None else [beside_plan(each) for each in data.log or ()]
+    tests = [beside_plan(each) for each in data.test or ()]
+    if not logs and not data.fetch:
+        raise InputError(f"The study does not say where {name} is. Give its log or store with --data {name}=PATH.")
+    identity = _fingerprints(name, logs) or data.fetch, _fingerprints(name, tests), data.prepare
+    path = study.path / "data" / name / digest(identity)
+    with locked(path.parent):
+        if not path.exists():
+            log.info("Preparing %s.", name)
+            if not logs and data.fetch:
+                from dist_iova.data.fetch import fetch
+
+                logs = [fetch(data.fetch)]
+            api.prepare(logs, path, test=tests or None, **data.prepare)
+    return Store.open(path)
+
+
+def _fingerprints(name: str, logs: list[Location]) -> list[str]:
+    found = []
+    for path in logs:
+        if not isinstance(path, Path) or not path.exists():
+            raise InputError(
+                f"{path}, a log of {name}, is not on this machine. Give its place with --data {name}=PATH."
+            )
+        found += [sha256(file) for file in (sorted(path.rglob("*")) if path.is_dir() else [path]) if file.is_file()]
+    return found
