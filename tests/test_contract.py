@@ -5,6 +5,7 @@ import sys
 from collections import Counter
 
 import numpy as np
+import onnxruntime
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -13,15 +14,27 @@ import torch
 
 import dist_iova
 from dist_iova import models
+from dist_iova.api.serving import export
 from dist_iova.data.matrix import EVERYTHING, Matrix
 from dist_iova.data.store import Store
 from dist_iova.data.synthetic import planted_tastes
+from dist_iova.inference import vectors
+from dist_iova.inference.filters import Filters
+from dist_iova.inference.serve import load_for_ranking, write_lists
+from dist_iova.inference.tracing import Scorer
 from dist_iova.parallel.group import Group
 from dist_iova.runs.folder import RunFolder
 from helpers import CPU, LargestTensor, course, events, isolated, on_ranks, rows_of, run_epoch, trainer_for, weights_of
 
 USERS, ITEMS, TASTES = 301, 140, 5
 NARROW = {"recvae": {"model.width": 48, "model.latent": 16}, "macridvae": {"model.latent": 16, "model.concepts": 3}}
+
+WITHOUT_STRANGERS = "bpr", "neumf"
+WITHOUT_VECTORS = "macridvae", "neumf", "pop", "item-knn", "user-knn", "ease"
+WITHOUT_ONNX = *WITHOUT_STRANGERS, "macridvae", "mf", "user-knn"
+BEYOND_VECTORS = ("iova-plus",)
+ALLOW, DENY = range(1, ITEMS, 3), range(0, ITEMS, 7)  # both reach into every worker's slice
+HISTORIES = [[0, 5, 10, 5, 139], [7], list(range(0, ITEMS, 2))]
 
 every_model = pytest.mark.parametrize("name", models.MODELS)
 
@@ -53,9 +66,30 @@ def runs(tastes, tmp_path_factory):
     return {name: train(tastes, tmp_path_factory.mktemp("run"), short(name)) for name in models.MODELS}
 
 
-def lists_of(run, out, k):
-    dist_iova.recommend(run, out, k)
+def lists_of(run, out, k, **options):
+    dist_iova.recommend(run, out, k, **options)
     return pq.read_table(out)
+
+
+def scores_of(table):
+    """Users × items, from whole lists. The ids here are the indices."""
+    user, item, score = (column.to_numpy() for column in table.select([0, 1, 3]))
+    scores = np.full((user.max() + 1, ITEMS), np.nan, np.float32)
+    scores[user, item] = score
+    return scores
+
+
+def assert_best_of(table, scores, k):
+    """Each list is exactly its row's k greatest scores that are not NaN, with ties in order of item."""
+    order = np.argsort(-scores, axis=1, kind="stable")[:, :k]
+    user, place = np.nonzero(~np.isnan(np.take_along_axis(scores, order, 1)))
+    wanted = user, order[user, place], place + 1, scores[user, order[user, place]]
+    for found, column in zip(table.columns, wanted, strict=False):
+        np.testing.assert_array_equal(found, column)
+
+
+def only(scores, items):
+    return np.where(np.isin(np.arange(ITEMS), list(items)), scores, np.nan)
 
 
 def assert_same_weights(found, wanted, tolerance):
@@ -103,6 +137,12 @@ def _train_all(group, store, folder):
     for name in models.MODELS:
         layout = {"parallel.layout": "users" if group.size == 3 else "auto"}
         trainer_for(short(name) | layout, store, group).fit(folder / name)
+    torch.distributed.barrier()
+    filters = Filters(~np.isin(np.arange(ITEMS), list({*ALLOW} - {*DENY})))
+    for name, kind in models.MODELS.items():
+        run = RunFolder.open(folder / name)
+        model = load_for_ranking(run, "items" if kind.fused and group.size == 2 else "users", group)
+        write_lists(run, model, store, folder / f"{name}.parquet", 5, group, filters)
 
 
 @pytest.fixture(scope="module", params=[2, 3])
@@ -119,6 +159,119 @@ def test_several_workers_equal_one(name, runs, on_several_workers):
     assert_same_weights(on_several_workers / name, runs[name], 1e-3)
     for found, wanted in zip(course(on_several_workers / name), course(runs[name]), strict=True):
         assert found == pytest.approx(wanted, rel=1e-4, abs=2e-3)
+
+
+@every_model
+def test_filters_hold_on_several_workers(name, on_several_workers, tmp_path):
+    found = pq.read_table(on_several_workers / f"{name}.parquet")
+    wanted = lists_of(on_several_workers / name, tmp_path / "lists.parquet", 5, allow=ALLOW, deny=DENY)
+    assert found.drop_columns(["item", "score"]) == wanted.drop_columns(["item", "score"])
+    assert set(found["item"].to_pylist()) <= {*ALLOW} - {*DENY}
+    np.testing.assert_allclose(found["score"], wanted["score"], rtol=1e-4, atol=1e-5)
+
+
+@every_model
+def test_a_filter_removes_items_and_changes_no_score(name, tastes, runs, tmp_path):
+    def lists(k, **filters):
+        return lists_of(runs[name], tmp_path / "lists.parquet", k, overwrite=True, **filters)
+
+    scores = scores_of(lists(1000, repeats=True))
+    assert scores.shape == (USERS, ITEMS)  # the last, short block is there, and padding is not
+    assert np.isfinite(scores).all()
+    unseen = scores.copy()
+    unseen[*zip(*events(tastes, EVERYTHING), strict=True)] = np.nan
+    assert_best_of(lists(3, deny=DENY), only(unseen, {*range(ITEMS)} - {*DENY}), 3)
+    assert_best_of(lists(10, allow=[0, 1]), only(unseen, [0, 1]), 10)
+    assert_best_of(lists(5, allow=ALLOW, deny=DENY, repeats=True), only(scores, {*ALLOW} - {*DENY}), 5)
+
+
+@pytest.mark.parametrize("name", [name for name in models.MODELS if name not in WITHOUT_STRANGERS])
+def test_filters_hold_for_histories_and_end_with_the_request(name, runs, tmp_path):
+    loaded = dist_iova.load(runs[name])
+    filtered = loaded.recommend(HISTORIES, 5, allow=ALLOW, deny=DENY, repeats=True)  # first, so that it fills any cache
+    assert_best_of(filtered, only(scores_of(loaded.recommend(HISTORIES, 1000, repeats=True)), {*ALLOW} - {*DENY}), 5)
+    popular = np.argsort(-runs[name].item_counts[[3, 4]], kind="stable") + 3
+    log = pa.table({"user": [0, 1], "item": [3, ITEMS]})
+    for table in (
+        loaded.recommend([[3], [ITEMS]], 10, allow=[3, 4]),
+        lists_of(runs[name], tmp_path / "lists.parquet", 10, history=log, allow=[3, 4]),
+    ):
+        wanted = {"user": [0, 1, 1], "item": [4, *popular], "popular": [False, True, True]}
+        assert table.select(list(wanted)).to_pydict() == wanted
+
+
+@every_model
+def test_similar_items_and_users_are_the_nearest_or_are_clearly_refused(name, tastes, runs):
+    loaded = dist_iova.load(runs[name])
+    assert vectors.has_vectors(runs[name]) == (name not in WITHOUT_VECTORS)
+    if name in WITHOUT_VECTORS:
+        for users in (True,) if name in ("ease", "item-knn") else (True, False):
+            with pytest.raises(dist_iova.InputError, match=f"{name} has n.* vector"):
+                loaded.similar(users=users)
+        return
+    sides = vectors.item_vectors(runs[name]), vectors.user_vectors(runs[name], tastes, np.arange(USERS))
+    for users, side in enumerate(sides):
+        unit = side / np.linalg.norm(side, axis=1, keepdims=True)
+        cosines = unit @ unit.T - 3 * np.eye(len(unit))
+        one, other, _, score = (column.to_numpy() for column in loaded.similar(k=4, users=bool(users)).columns)
+        np.testing.assert_allclose(score, -np.sort(-cosines)[:, :4].flatten(), atol=1e-5)
+        np.testing.assert_allclose(score, cosines[one, other], atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["ease", "item-knn"])
+def test_similar_items_follow_the_weights_between_items(name, runs):
+    weights = weights_of(runs[name])
+    if name == "ease":
+        table = weights["weight.values"][:, :ITEMS]
+    else:
+        table = torch.zeros(ITEMS, ITEMS).scatter_add(1, weights["neighbours"].long(), weights["similarities"])
+    assert_best_of(dist_iova.load(runs[name]).similar(k=1000), np.where(table > 0, table, np.nan), 1000)
+
+
+@every_model
+def test_exported_vectors_give_the_scores_or_say_that_they_do_not(name, runs, tmp_path):
+    out = tmp_path / "export"
+    if name in WITHOUT_VECTORS:
+        with pytest.raises(dist_iova.InputError, match=f"{name} has no vectors"):
+            export(runs[name], out, only="items")
+        return
+    manifest = export(runs[name], out, only=["items", "users"])
+    users, items = (pq.read_table(out / f"{side}.parquet") for side in ("users", "items"))
+    assert (users["user"].to_pylist(), items["item"].to_pylist()) == ([*range(USERS)], [*range(ITEMS)])
+    assert users["vector"].type == items["vector"].type == pa.list_(pa.float32(), manifest["dimensions"])
+    products = np.stack(users["vector"].to_numpy()) @ np.stack(items["vector"].to_numpy()).T
+    scores = scores_of(lists_of(runs[name], tmp_path / "lists.parquet", ITEMS, repeats=True))
+    assert np.allclose(products, scores, atol=1e-4) == manifest["vectors_give_the_ranking"]
+    assert manifest["vectors_give_the_ranking"] == (name not in BEYOND_VECTORS)
+
+
+def padded(histories):
+    return np.array([[*history, *[-1] * (ITEMS - len(history))] for history in histories])
+
+
+@every_model
+def test_the_traced_model_gives_the_scores_or_onnx_is_clearly_refused(name, runs, tmp_path):
+    if name in WITHOUT_ONNX:
+        with pytest.raises(dist_iova.InputError, match=f"{name} .*cannot .*ONNX"):
+            export(runs[name], tmp_path / "export", only="onnx")
+        assert not list(tmp_path.iterdir())
+        return
+    wanted = scores_of(dist_iova.load(runs[name]).recommend(HISTORIES, ITEMS, repeats=True))
+    np.testing.assert_allclose(Scorer(runs[name])(torch.from_numpy(padded(HISTORIES))), wanted, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["iova", "enmf"])  # a network and a solver, because an export takes seconds
+def test_onnxruntime_gives_the_scores(name, runs, tmp_path):
+    export(runs[name], tmp_path)
+    session, loaded = onnxruntime.InferenceSession(tmp_path / "model.onnx"), dist_iova.load(runs[name])
+    assert json.loads((tmp_path / "item_ids.json").read_text()) == [str(item) for item in range(ITEMS)]
+    assert b"dist_iova/" not in (tmp_path / "model.onnx").read_bytes()  # no path of this machine
+    nothing = rows_of([])
+    items, scores = loaded.model.rank(nothing, nothing, ITEMS)
+    wanted = np.r_[scores_of(loaded.recommend(HISTORIES, ITEMS, repeats=True)), scores[:, items[0].argsort()]]
+    batch = padded([*HISTORIES, [ITEMS, -7]])
+    for history, rows in ((batch, wanted), (batch[1:2, :1], wanted[1:2]), (batch[:1, :0], wanted[3:])):
+        np.testing.assert_allclose(session.run(None, {"history": history})[0], rows, atol=1e-4, equal_nan=False)
 
 
 def test_every_run_reloads_in_a_new_process_with_the_scores_that_it_trained_to(tastes, runs):
@@ -153,7 +306,7 @@ def test_an_empty_history_gets_finite_scores(name, runs):
 @every_model
 def test_a_history_is_served_from_itself_alone_or_clearly_refused(name, runs, tmp_path):
     loaded, history = dist_iova.load(runs[name]), [0, 5, 10, 15]
-    if name in ("bpr", "neumf"):
+    if name in WITHOUT_STRANGERS:
         with pytest.raises(dist_iova.InputError, match="cannot rank from a history"):
             loaded.recommend([history])
         with pytest.raises(dist_iova.InputError, match="cannot rank from a history"):

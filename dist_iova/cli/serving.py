@@ -1,16 +1,18 @@
 """The commands that serve from a run."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
-from dist_iova import api
+from dist_iova.api import serving as api
 from dist_iova.cli.common import AsJson, Device, Layout, Run, Workers, given, show
 from dist_iova.cli.reading import Column, Encoding, Format, Header, MinRating, Separator, Trim
+from dist_iova.errors import InputError
 
 app = typer.Typer()
+
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace --out, once the new file is whole.")]
 
 
 @app.command()
@@ -19,7 +21,12 @@ def recommend(
     out: Annotated[str, Option(help="A .parquet or .csv file to make.")],
     k: Annotated[int, Option("-k", help="Items for each user.")] = 10,
     data: Annotated[str | None, Option(help="Serve the users of this store.")] = None,
-    history: Annotated[list[Path] | None, Option(help="Serve the users of this log, from it alone.")] = None,
+    history: Annotated[
+        list[str] | None, Option(metavar="INPUT", help="Serve the users of this log, from it alone.")
+    ] = None,
+    allow: Annotated[str | None, Option(metavar="FILE", help="List only these items: one id a line.")] = None,
+    deny: Annotated[str | None, Option(metavar="FILE", help="Never list these items.")] = None,
+    repeats: Annotated[bool, Option("--repeats", help="A user's own items may be listed.")] = False,
     user: Column = None,
     item: Column = None,
     rating: Column = None,
@@ -32,12 +39,51 @@ def recommend(
     workers: Workers = "1",
     device: Device = "auto",
     layout: Layout = "auto",
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace --out, once the new file is whole.")] = False,
+    overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
-    """Write each user's best unseen items."""
+    """Write each user's best items."""
     reading = given(
         user=user, item=item, rating=rating, format=format, sep=sep, encoding=encoding, header=header, trim=trim
     )
     reading |= given(min_rating=min_rating, data=data, history=history or None, layout=layout)
+    reading |= given(allow=allow, deny=deny, repeats=repeats)
     show(api.recommend(run, out, k, workers=workers, device=device, overwrite=overwrite, **reading), as_json)
+
+
+@app.command()
+def similar(
+    run: Run,
+    given_ids: Annotated[list[str] | None, Argument(metavar="[ID]...", help="The default is all of them.")] = None,
+    ids: Annotated[str | None, Option(metavar="FILE", help="A file of ids, one a line, in place of ID.")] = None,
+    out: Annotated[str | None, Option(help="A .parquet or .csv file to make. The default is to print CSV.")] = None,
+    k: Annotated[int, Option("-k", help="Neighbours for each.")] = 10,
+    users: Annotated[bool, Option("--users", help="Find similar users, not items.")] = False,
+    data: Annotated[str | None, Option(help="With --users, compare the users of this store.")] = None,
+    device: Device = "auto",
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+) -> None:
+    """Find the items most like each item, or the users most like each user."""
+    if given_ids and ids is not None:
+        raise InputError(f"Both the id {given_ids[0]!r} and --ids were given. Give ids in one way.")
+    if as_json and out is None:
+        raise InputError("--json prints counts, but the lists themselves would be printed. Give --out for them.")
+    summary = api.similar(run, out, k, ids=given_ids or ids, users=users, data=data, device=device, overwrite=overwrite)
+    if out is not None:
+        show(summary, as_json)
+
+
+@app.command()
+def export(
+    run: Run,
+    out: Annotated[str, Option(help="The folder to make: a path, or s3://bucket/path.")],
+    only: Annotated[
+        list[str] | None, Option(help="items, users or onnx. The default is all that the model has.")
+    ] = None,
+    data: Annotated[str | None, Option(help="Export the users of this store.")] = None,
+    device: Device = "auto",
+    as_json: AsJson = False,
+) -> None:
+    """Write item and user vectors, and an ONNX model."""
+    show(api.export(run, out, only=only, data=data, device=device), as_json)

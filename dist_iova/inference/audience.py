@@ -15,6 +15,7 @@ from dist_iova.data.matrix import Matrix
 from dist_iova.data.store import Store
 from dist_iova.errors import InputError
 from dist_iova.evaluation.ranking import block_size
+from dist_iova.files import Address
 from dist_iova.models.base import Model
 from dist_iova.runs.folder import RunFolder
 
@@ -55,17 +56,21 @@ class Audience:
         device = model.catalogue.device
         count, block = self.matrix.users if chosen is None else len(chosen), block_size(device, k)
         step = block * max(_USERS_A_PIECE // block, 1)
-        whole = Feed(self.matrix, device, ratings=model.reads_ratings) if self.in_run is None else None
-        for start in range(0, count, step):
-            users = np.arange(start, min(start + step, count)) if chosen is None else chosen[start : start + step]
-            if whole:
-                yield Piece(whole, users, self.ids)
-                continue
-            assert self.in_run is not None
+        shares = (np.arange(start, min(start + step, count)) for start in range(0, count, step))
+        shares = (share if chosen is None else chosen[share] for share in shares)
+        if self.in_run is None:
+            feed = Feed(self.matrix, device, ratings=model.reads_ratings)
+            yield from (Piece(feed, users, self.ids) for users in shares)
+            return
+        for users in shares:
             given = self.matrix.take(users)
             known = given.renumbered(self.in_run, model.catalogue.items)
             feed, unknown = Feed(known, device, ratings=model.reads_ratings), len(given.indices) - len(known.indices)
             yield Piece(feed, np.arange(len(users)), self.ids.take(users), unknown)
+
+
+def store_to_serve(run: RunFolder, data: Address | None) -> Store:
+    return run.training_store() if data is None else Store.open(data).verified()
 
 
 def require_serves_strangers(run: RunFolder) -> None:

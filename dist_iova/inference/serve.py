@@ -1,27 +1,34 @@
-"""Lists for every user of a store, streamed from any number of workers into one file."""
+"""Lists for any number of users, streamed from any number of workers into one file."""
 
-from collections import deque
-from collections.abc import Iterator
+import logging
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from dist_iova import models
-from dist_iova.data.feed import Feed
-from dist_iova.data.ids import positions
-from dist_iova.data.matrix import EVERYTHING, Matrix
+from dist_iova.data.matrix import EVERYTHING
 from dist_iova.data.store import Store
 from dist_iova.errors import InputError
 from dist_iova.evaluation.ranking import block_size, ranked_blocks
-from dist_iova.files import Location, staged
-from dist_iova.inference.audience import require_serves_strangers
-from dist_iova.inference.lists import as_spreadsheet_text, as_table, write_tables
+from dist_iova.files import Location
+from dist_iova.inference.audience import Audience, Piece
+from dist_iova.inference.filters import Filters
+from dist_iova.inference.lists import as_table, spelt_for, write_tables
 from dist_iova.models.base import Model
-from dist_iova.ops.interface import Ranking
 from dist_iova.parallel.group import Group
 from dist_iova.parallel.memory import least_capacity
 from dist_iova.runs.folder import RunFolder
 from dist_iova.training.planning import LAYOUTS, Planner
+
+log = logging.getLogger(__name__)
+
+Counts = NDArray[np.int64]
+_UNFILTERED = Filters()
 
 
 def check_k(k: int) -> None:
@@ -32,22 +39,6 @@ def check_k(k: int) -> None:
 def check_layout(layout: str) -> None:
     if layout not in ("auto", *LAYOUTS):
         raise InputError(f"--layout is {layout!r}. Give auto, users or items.")
-
-
-def ranked_tables(
-    model: Model, matrix: Matrix, user_ids: pa.Array, item_ids: pa.Array, k: int, group: Group, *, strangers: bool
-) -> Iterator[pa.Table]:
-    """On the leader, the lists in order of user. Each reads, and leaves out, all of its user's items."""
-    k = min(k, matrix.items)
-    feed, longest = (
-        Feed(matrix, group.device, ratings=model.reads_ratings),
-        -(-block_size(group.device, k) // model.catalogue.owners.size),
-    )
-    everyone = np.arange(matrix.users)
-    for block, ranking in ranked_blocks(model, feed, everyone, EVERYTHING, EVERYTHING, k, group, strangers=strangers):
-        users, *lists = (group.gather(tensor, longest) for tensor in (block.users, *ranking))
-        if group.leads:
-            yield as_table(Ranking(*lists), users.cpu().numpy(), user_ids, item_ids)
 
 
 def load_for_ranking(run: RunFolder, layout: str, group: Group) -> Model:
@@ -61,29 +52,100 @@ def load_for_ranking(run: RunFolder, layout: str, group: Group) -> Model:
     return run.load_model(group.owners(layout))
 
 
-def write_lists(run: RunFolder, model: Model, store: Store, out: Location, k: int, group: Group) -> dict[str, int]:
-    matrix, user_ids, item_ids = store.matrix, store.user_ids, run.item_ids
-    strangers = store.hash != run.data["hash"]
-    if strangers:
-        require_serves_strangers(run)
-        matrix = matrix.renumbered(positions(store.item_ids, item_ids), len(item_ids))
-        if not len(matrix.indices):
-            raise InputError(
-                f"None of the items given (such as {store.item_ids[0].as_py()!r}) is in {run.path}, which has items "
-                f"such as {item_ids[0].as_py()!r}. Check the item column."
-            )
-    summary = {
-        "users": matrix.users,
-        "unknown_item_events": len(store.matrix.indices) - len(matrix.indices),
-        "users_with_no_known_item": int((matrix.lengths(EVERYTHING) == 0).sum()),
-        "escaped_ids": 0,
-    }
-    if out.suffix.lower() == ".csv":
-        (user_ids, item_ids), escaped = zip(*map(as_spreadsheet_text, (user_ids, item_ids)), strict=True)
-        summary["escaped_ids"] = sum(escaped)
-    tables = ranked_tables(model, matrix, user_ids, item_ids, k, group, strangers=strangers)
-    if not group.leads:
-        deque(tables, maxlen=0)
-        return summary
-    with staged(out) as path:
-        return {**summary, "rows": write_tables(path, tables)}
+class Popular:
+    """The items by how many users the served weights saw with each. Nothing is read until a list needs it."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self._run = run
+
+    @cached_property
+    def _by_count(self) -> tuple[NDArray[np.int64], Counts] | None:
+        run, counts = self._run, self._run.served.item_counts
+        if counts is None:
+            try:
+                counts = run.training_store().matrix.training_counts()
+            except InputError:  # a run of release 0.1 whose store is gone
+                return None
+        return np.argsort(-counts, kind="stable"), counts
+
+    def best(self, k: int, filters: Filters) -> tuple[NDArray[np.int64], Counts] | None:
+        """k items and their counts, with -1 where the filters leave too few."""
+        if self._by_count is None:
+            return None
+        order, counts = self._by_count
+        items = (order if filters.hidden is None else order[~filters.hidden[order]])[:k]
+        items = np.pad(items, (0, k - len(items)), constant_values=-1)
+        return items, counts[items]
+
+
+@dataclass
+class Lists:
+    """Iterates, on the leader, over tables of the users' lists in order.
+
+    Every worker must iterate to the end, within `filters.applied_to(model)`.
+    """
+
+    model: Model
+    audience: Audience
+    item_ids: pa.Array
+    k: int
+    filters: Filters
+    popular: Popular
+    group: Group
+    counts: Counter[str] = field(default_factory=Counter)
+
+    def __iter__(self) -> Iterator[pa.Table]:
+        hidden = self.filters.hidden
+        k = min(int(self.k), len(self.item_ids) - (0 if hidden is None else int(hidden.sum())))
+        for piece in self.audience.pieces(self.model, k):
+            yield from self._of_piece(piece, k)
+
+    def _of_piece(self, piece: Piece, k: int) -> Iterator[pa.Table]:
+        model, group, filters, (feed, users, ids, unknown_events) = self.model, self.group, self.filters, piece
+        cold = users[np.ptp(feed.matrix.bounds(users), axis=1) == 0]
+        popular = group.led(lambda: self.popular.best(k, filters)) if len(cold) else None
+        self.counts.update(
+            users=len(users),
+            unknown_item_events=unknown_events,
+            users_with_no_known_item=len(cold),
+            popular_lists=len(cold) if popular else 0,
+        )
+        longest = -(-block_size(group.device, k) // model.catalogue.owners.size)
+        strangers = self.audience.strangers
+        for block, ranking in ranked_blocks(
+            model, feed, users, EVERYTHING, filters.seen, k, group, strangers=strangers
+        ):
+            gathered = [group.gather(tensor, longest) for tensor in (block.users, *ranking)]
+            if not group.leads:
+                continue
+            user, items, scores = (tensor.cpu().numpy() for tensor in gathered)
+            filters.require_kept(model, items)
+            marked = np.zeros(len(user), bool)
+            if popular:
+                marked = np.isin(user, cold)
+                items[marked], scores[marked] = popular
+            yield as_table({"user": (ids, user), "item": (self.item_ids, items)}, scores, popular=marked)
+
+
+def write_lists(
+    run: RunFolder, model: Model, store: Store, out: Location, k: int, group: Group, filters: Filters = _UNFILTERED
+) -> dict[str, int]:
+    audience = Audience.of(run, store)
+    (user_ids, item_ids), escaped = spelt_for(out, audience.ids, run.item_ids)
+    lists, rows = Lists(model, replace(audience, ids=user_ids), item_ids, k, filters, Popular(run), group), 0
+    with filters.applied_to(model):
+        if group.leads:
+            rows = write_tables(out, lists)
+        else:
+            deque(lists, maxlen=0)
+    unknown = {"unknown_allowed_ids": filters.unknown_allowed, "unknown_denied_ids": filters.unknown_denied}
+    return {**lists.counts, **unknown, "escaped_ids": escaped, "rows": rows}
+
+
+def warn_of_cold_users(counts: Mapping[str, int], run: RunFolder) -> None:
+    if cold := counts["users_with_no_known_item"]:
+        served = "popular items" if counts["popular_lists"] else "the list of an empty history (it has no item counts)"
+        log.warning(
+            "%s of %s users have no item that the run knows, such as %r, and get %s.",
+            *(f"{cold:,}", f"{counts['users']:,}", run.item_ids[0].as_py(), served),
+        )

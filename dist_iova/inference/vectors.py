@@ -16,7 +16,7 @@ from dist_iova.errors import InputError
 from dist_iova.evaluation.ranking import block_size
 from dist_iova.inference.audience import Audience
 from dist_iova.models.base import Factors, Model
-from dist_iova.ops.layers import Head
+from dist_iova.ops.layers import Head, aligned
 from dist_iova.ops.precision import tensor_cores
 from dist_iova.parallel.group import Group
 from dist_iova.runs.folder import RunFolder
@@ -36,7 +36,7 @@ def item_vectors(run: RunFolder) -> NDArray[np.float32]:
 
 def user_vectors(run: RunFolder, store: Store, users: Users) -> NDArray[np.float32]:
     """A row for each of these users of the store, from all of their events."""
-    return stacked_users(run.served.load_model(_CPU), Audience.of(run, store), users).numpy()
+    return stacked_users(run.served.load_model(_CPU), Audience.of(run, store), users)[: len(users)].numpy()
 
 
 def item_side(model: Model) -> Head | Factors:
@@ -64,8 +64,9 @@ def embedded(model: Model, audience: Audience, chosen: Users | None = None) -> I
 
 
 def stacked_users(model: Model, audience: Audience, chosen: Users | None = None) -> Tensor:
+    """Padded with zeros, as a table is."""
     items, done = item_side(model).weight.values, 0
-    stacked = items.new_empty(audience.matrix.users if chosen is None else len(chosen), items.shape[1])
+    stacked = items.new_zeros(aligned(audience.matrix.users if chosen is None else len(chosen)), items.shape[1])
     for _, vectors in embedded(model, audience, chosen):
         stacked[done : done + len(vectors)] = vectors
         done += len(vectors)

@@ -54,6 +54,7 @@ class Model(nn.Module, ABC):
     fused: ClassVar[bool] = False  # only `Bag`s and a `Head` touch the catalogue: it can be sliced, sampled and graphed
     serves_strangers: ClassVar[bool] = True  # whether it ranks for users that it was not trained on
     predicts_ratings: ClassVar[bool] = False
+    traceable: ClassVar[bool] = True  # whether `lists` can be exported: see inference/tracing.py
     head: Head
 
     def __init__(self, settings: Any, catalogue: Catalogue) -> None:

@@ -136,7 +136,8 @@ class ItemKnn(_Knn):
         self.similarities.copy_(similarities.view(torch.float32))
 
     def lists(self, history: Rows, seen: Rows, k: int) -> Ranking:
-        kept, history, width = int(self.kept), self._weighted(history), len(self.ranker.padded)
+        kept, width = int(self.kept), len(self.ranker.padded)
+        history = history if history.values is None else self._weighted(history)
         if kept not in self._pointing_at:
             near = _as_rows(self.neighbours[:, :kept], self.similarities[:, :kept])
             self._pointing_at = {kept: near.transposed(self.catalogue.items)}
@@ -151,6 +152,7 @@ class ItemKnn(_Knn):
 class UserKnn(_Knn):
     """The training rows are its weights. A history gets its neighbours' rows, each times its similarity."""
 
+    traceable = False
     offsets: Tensor
     items: Tensor
     values: Tensor

@@ -34,6 +34,7 @@ class MacridVaeSettings(ModelSettings):
 class MacridVae(Trained):
     Settings = MacridVaeSettings
     settings: MacridVaeSettings
+    traceable = False
 
     def __init__(self, settings: MacridVaeSettings, catalogue: Catalogue) -> None:
         super().__init__(settings, catalogue)

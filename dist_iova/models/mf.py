@@ -24,6 +24,7 @@ class Mf(Alternating):
     Settings = MfSettings
     settings: MfSettings
     predicts_ratings = True
+    traceable = False
     scale: Tensor  # the ratings' least, greatest and standard deviation
 
     def __init__(self, settings: MfSettings, catalogue: Catalogue) -> None:
