@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -54,7 +55,7 @@ class _TracedRows(Rows):
         return cls(keys - row * items, torch.stack([torch.full_like(stops, STRANGER), stops - lengths, stops], 1))
 
     def places(self) -> tuple[Tensor, Tensor]:
-        stops, total = self.lengths.cumsum(0), self.lengths.sum().item()
+        stops, total = self.lengths.cumsum(0), cast(int, self.lengths.sum().item())
         torch._check(total >= 0)
         row = _sums(total + 1, stops, torch.ones_like(stops)).cumsum(0)[:total]  # the rows that end before an entry
         return row, torch.arange(total) + (self.spans[:, 2] - stops)[row]
