@@ -7,7 +7,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from functools import cache
+from itertools import takewhile
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
@@ -27,6 +29,14 @@ def _file_system(bucket: str, options: str) -> Any:
         return fs.FileSystem.from_uri(f"s3://{bucket}{options}")[0]
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot reach s3://{bucket}: {error}. Check the bucket and AWS_ENDPOINT_URL.") from None
+
+
+def _fits(parts: tuple[str, ...], pattern: tuple[str, ...]) -> bool:
+    if not pattern:
+        return not parts
+    if pattern[0] == "**":
+        return any(_fits(parts[skipped:], pattern[1:]) for skipped in range(len(parts) + 1))
+    return bool(parts) and fnmatchcase(parts[0], pattern[0]) and _fits(parts[1:], pattern[1:])
 
 
 @dataclass(frozen=True)
@@ -79,12 +89,25 @@ class Remote:
 
     def iterdir(self) -> Iterator[Remote]:
         """Without empty folders, which some servers go on listing for a while after they are removed."""
+        return (self / name for name in {file.key.relative_to(self.key).parts[0] for file in self.files()})
+
+    def files(self) -> list[Remote]:
+        """At any depth."""
         from pyarrow.fs import FileSelector
 
         selector = FileSelector(str(self.key), allow_not_found=True, recursive=True)
         below = self._ask(lambda system: system.get_file_info(selector))
-        names = {PurePosixPath(entry.path).relative_to(self.key).parts[0] for entry in below if entry.is_file}
-        return (self / name for name in names)
+        return [replace(self, key=PurePosixPath(entry.path)) for entry in below if entry.is_file]
+
+    def matches(self) -> set[Remote]:
+        """The files and folders that this key matches as a glob. `?` is no wildcard: it begins the options."""
+        bucket, *pattern = self.key.parts
+        fixed = list(takewhile(lambda part: not re.search(r"[*\[]", part), pattern))
+        if fixed == pattern:
+            return set()
+        files = replace(self, key=PurePosixPath(bucket, *fixed)).files()
+        keys = {key for file in files for key in (file.key, *file.key.parents)}
+        return {replace(self, key=key) for key in keys if _fits(key.parts, self.key.parts)}
 
     def read_bytes(self) -> bytes:
         def read(system: Any) -> bytes:

@@ -69,6 +69,15 @@ def the_whole_job_matches_one_on_disk(folder):
     assert len(entries(locate(RUN) / "checkpoints")) == 2
 
 
+def logs_are_read_from_a_file_a_folder_and_a_glob(folder):
+    for name in ("user=1/a.csv", "user=2/b.csv", "user=2/_SUCCESS"):
+        locate(f"s3://bucket/logs/{name}").write_bytes(b"item\n7\n8\n")
+    locate("s3://bucket/one.csv").write_bytes(b"user,item\n1,7\n")
+    for number, (key, count) in enumerate({"one.csv": 1, "logs": 4, "logs/*/a.csv": 2, "l*/**/*.csv": 4}.items()):
+        store = dist_iova.prepare(f"s3://bucket/{key}", folder / f"from-s3-{number}", continues=DATA)
+        assert store.summary["interactions"] == count
+
+
 def bad_places_are_refused():
     refusals = {
         (DATA, RUN): "already exists",
@@ -107,6 +116,7 @@ if __name__ == "__main__":
     with ExitStack() as stack, patch.object(claim, "RENEWAL_SECONDS", 0.2):
         secret = serve(sys.argv[1], folder, stack)
         the_whole_job_matches_one_on_disk(folder)
+        logs_are_read_from_a_file_a_folder_and_a_glob(folder)
         bad_places_are_refused()
         a_live_lease_refuses_and_a_dead_one_does_not()
         two_workers_go_on_with_it(secret)

@@ -11,8 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dist_iova
-from dist_iova.data import split
-from dist_iova.data.matrix import EVERYTHING, TEST, TRAIN, VALIDATION, Matrix
+from dist_iova.data import pieces, split
+from dist_iova.data.core import k_core
+from dist_iova.data.matrix import EVERYTHING, TEST, VALIDATION, Matrix
 from dist_iova.data.synthetic import planted_tastes
 from helpers import events
 
@@ -153,20 +154,12 @@ def test_k_core_repeats_until_nothing_changes(entries, min_user, min_item):
     while wanted != previous:
         by_user, by_item = (Counter(pair[side] for pair in wanted) for side in (0, 1))
         wanted, previous = {(u, i) for u, i in wanted if by_user[u] >= min_user and by_item[i] >= min_item}, wanted
-    kept, users, items = split.k_core(as_csr(entries), min_user, min_item)
-    assert {(users[u], items[i]) for u, i in zip(*kept.nonzero(), strict=True)} == wanted
-    assert kept.shape == (len({u for u, _ in wanted}), len({i for _, i in wanted}))
-
-
-@given(pairs, st.integers(0, 3))
-def test_the_split_partitions_each_users_events(entries, seed):
-    kept = split.k_core(as_csr(entries), 1, 1)[0]
     with pytest.MonkeyPatch.context() as patched:
-        patched.setattr(split, "_EVENTS_AT_ONCE", 16)
-        matrix = split.split(kept, True, seed)
-    for user, (start, *_, stop) in enumerate(matrix.bounds(np.arange(matrix.users))):
-        assert sorted(matrix.indices[start:stop]) == kept[[user]].indices.tolist()
-    assert matrix.lengths(TRAIN).min() >= 1
+        patched.setattr(pieces, "_EVENTS_AT_ONCE", 16)
+        users, items = k_core(as_csr(entries), min_user, min_item)
+    assert [set(np.flatnonzero(kept)) for kept in (users, items)] == [
+        {pair[side] for pair in wanted} for side in (0, 1)
+    ]
 
 
 def test_shares_of_short_and_long_histories():

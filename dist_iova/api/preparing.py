@@ -12,17 +12,17 @@ if TYPE_CHECKING:
     from dist_iova.data.store import Store
 
 
-def prepare(source: Any, out: Address, *, test: Any = None, **options: Any) -> Store:
+def prepare(source: Any, out: Address, *, test: Any = None, continues: Address | None = None, **options: Any) -> Store:
     """Filter and split a log into the store `out`.
 
-    `source` and `test` are each a path, a data frame, an Arrow table, a scipy matrix, or a list of them. `options` are
-    user, item, rating, format, sep, encoding, header, trim, min_rating, min_user, min_item, split,
-    held_out_users and seed.
+    `source` and `test` are each a path, a glob, a folder, a data frame, an Arrow table, a scipy matrix, or a list of
+    them. Events that are in the store `continues` keep their part. `options` are user, item, rating, time,
+    time_format, format, sep, encoding, header, trim, min_rating, min_user, min_item, split, held_out_users and seed.
     """
     from dist_iova.config import override
     from dist_iova.data.prepare import PrepareOptions, prepare_store
 
-    return prepare_store(source, locate(out), override(PrepareOptions(), options), test)
+    return prepare_store(source, locate(out), override(PrepareOptions(), options), test, continues=continues)
 
 
 def fetch(name: str, *, cache: str | os.PathLike[str] | None = None, mirror: str | None = None) -> Path:

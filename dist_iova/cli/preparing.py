@@ -25,11 +25,13 @@ def fetch(
 
 @app.command()
 def prepare(
-    inputs: Annotated[list[Path], Argument(metavar="INPUT...", help="CSV, TSV or Parquet logs.")],
+    inputs: Annotated[list[str], Argument(metavar="INPUT...", help="Files, folders or globs, here or on S3.")],
     out: Annotated[str, Option(help="The store to make: a path, or s3://bucket/path.")],
     user: Column = None,
     item: Column = None,
     rating: Column = None,
+    time: Column = None,
+    time_format: Annotated[str | None, Option(help="Such as %d/%m/%Y, where a date could mean two days.")] = None,
     format: Format = None,
     sep: Separator = None,
     encoding: Encoding = None,
@@ -38,9 +40,12 @@ def prepare(
     min_rating: MinRating = None,
     min_user: Annotated[int | None, Option(help="Keep users with at least this many events.")] = None,
     min_item: Annotated[int | None, Option(help="Keep items with at least this many events.")] = None,
-    split: Annotated[str | None, Option(help="per-user (80/10/10, the default), held-out-users or none.")] = None,
+    split: Annotated[str | None, Option(help="per-user (the default), temporal, held-out-users or none.")] = None,
     held_out_users: Annotated[int | None, Option(help="In each group. The default is a tenth, up to 10,000.")] = None,
-    test: Annotated[Path | None, Option(help="A log of test events, in place of a random tenth.")] = None,
+    test: Annotated[str | None, Option(help="A log of test events, in place of a random tenth.")] = None,
+    continues: Annotated[
+        str | None, Option(metavar="STORE", help="An earlier store, whose events keep their part.")
+    ] = None,
     seed: Annotated[int | None, Option(help="Of the split.")] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -49,5 +54,5 @@ def prepare(
         user=user, item=item, rating=rating, format=format, sep=sep, encoding=encoding, header=header, trim=trim
     )
     choosing = given(min_rating=min_rating, min_user=min_user, min_item=min_item, split=split, seed=seed)
-    choosing |= given(held_out_users=held_out_users)
-    show(preparing.prepare(inputs, out, test=test, **reading, **choosing).summary, as_json)
+    choosing |= given(held_out_users=held_out_users, time=time, time_format=time_format)
+    show(preparing.prepare(inputs, out, test=test, continues=continues, **reading, **choosing).summary, as_json)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from dist_iova.config import Section
 from dist_iova.errors import InputError
@@ -11,11 +11,16 @@ from dist_iova.errors import InputError
 Column = str | int
 Layout = dict[str, dict[str, Any]]
 """For each role, the `position` of its column and its `name` (None without a header)."""
+IN_FOLDER_NAME = -1  # the position of a partition's column
 
 _USUAL_NAMES = {
     "user": ("user", "username", "uid", "customer", "visitor", "reviewer", "member", "account", "client"),
     "item": ("item", "iid", "movie", "product", "article", "book", "track", "song", "isbn", "asin", "sku"),
     "rating": ("rating", "ratings", "bookrating", "overall", "stars", "score"),
+    "time": (
+        *("time", "timestamp", "ts", "date", "datetime", "unixtime", "unixreviewtime", "epoch", "createdat"),
+        *("eventtime", "eventtimestamp", "eventdate", "timestampms", "timems"),
+    ),
 }
 
 
@@ -23,12 +28,29 @@ class LogOptions(Section):
     user: Column | None = None
     item: Column | None = None
     rating: Column | None = None
+    time: Column | None = None
+    time_format: str | None = None
     min_rating: float | None = None
-    format: Literal["csv", "tsv", "parquet"] | None = None
+    format: Literal["csv", "tsv", "jsonl", "json", "lists", "parquet"] | None = None
     sep: str | None = None
     encoding: str = "utf-8"
     header: bool | None = None
     trim: bool | None = None
+
+
+class Source(NamedTuple):
+    """A DuckDB query for `user_cell`, `item_cell` and, where the layout has them, `rating_cell` and `time_cell`."""
+
+    query: str  # users' text reaches it only as `parameters`
+    parameters: dict[str, Any]
+    layout: Layout
+    exact: bool = True  # false for unquoted text, where a space around an id may be an accident
+    width: int | None = None  # of a table without a header
+
+
+def own_places(layout: Layout) -> dict[str, int]:
+    """Of the roles whose column is in the file itself."""
+    return {role: column["position"] for role, column in layout.items() if column["position"] != IN_FOLDER_NAME}
 
 
 def _usual(role: str, names: Sequence[str]) -> list[int]:
@@ -52,18 +74,21 @@ def _named(column: Column | None, names: Sequence[str]) -> list[int]:
 class ColumnChooser:
     options: LogOptions
     earlier: Layout = field(default_factory=dict)  # of the log that a run was trained on
+    timed: bool = False  # whether times are needed
+    partition: tuple[str, ...] = ()  # the columns that folders' names add to the file's
 
     @property
     def roles(self) -> tuple[str, ...]:
         rated = self.options.rating is not None or self.options.min_rating is not None
-        return ("user", "item", "rating") if rated else ("user", "item")
+        timed = self.timed or self.options.time is not None
+        return ("user", "item", *["rating"] * rated, *["time"] * timed)
 
     def recognises(self, row: Sequence[str]) -> bool:
         """Whether a row holds a column name that was asked for, or usual names for both the user and the item."""
         asked = [getattr(self.options, role) for role in self.roles] + [old["name"] for old in self.earlier.values()]
-        return any(_named(name, row) for name in asked if _is_name(name)) or all(
-            _usual(role, row) for role in ("user", "item")
-        )
+        usual = [role for role in ("user", "item") if _usual(role, row)]
+        missing = [role for role in ("user", "item") if role not in usual and not _usual(role, self.partition)]
+        return any(_named(name, row) for name in asked if _is_name(name)) or (bool(usual) and not missing)
 
     def _unasked_rating(self, names: Sequence[str], headed: bool, taken: Container[int]) -> dict[str, int]:
         """Ratings are kept where the log plainly has them."""
@@ -75,19 +100,33 @@ class ColumnChooser:
 
     def choose(self, names: Sequence[str], headed: bool, source: str) -> Layout:
         """`names` is the header or, without one, the first row."""
-        places = {role: self._locate(role, names, headed, source) for role in self.roles}
+        outer = {role: name for role in self.roles if (name := self._in_partition(role, names if headed else []))}
+        places = {role: self._locate(role, names, headed, source) for role in self.roles if role not in outer}
+        if not places:
+            raise InputError(f"{source} has only its folders' names to read. Give --item a column of the file.")
         if len(set(places.values())) < len(places):
             chosen = ", ".join(f"--{role} is column {place}" for role, place in places.items())
             raise InputError(f"{source}: {chosen}. Give each a column of its own.")
         places = self._unasked_rating(names, headed, places.values()) | places
-        return {role: {"position": place, "name": names[place] if headed else None} for role, place in places.items()}
+        layout = {role: {"position": place, "name": names[place] if headed else None} for role, place in places.items()}
+        if len(rated := _usual("rating", self.partition)) == 1 and "rating" not in layout:
+            outer.setdefault("rating", self.partition[rated[0]])
+        return layout | {role: {"position": IN_FOLDER_NAME, "name": name} for role, name in outer.items()}
+
+    def _by_name(self, role: str, names: Sequence[str]) -> list[int]:
+        if (wanted := getattr(self.options, role)) is not None:
+            return _named(wanted, names) if _is_name(wanted) else []
+        return _named(self.earlier.get(role, {}).get("name"), names) or _usual(role, names)
+
+    def _in_partition(self, role: str, names: Sequence[str]) -> str | None:
+        """The file's own columns come first."""
+        found = [] if self._by_name(role, names) else self._by_name(role, self.partition)
+        return self.partition[found[0]] if len(found) == 1 else None
 
     def _locate(self, role: str, names: Sequence[str], headed: bool, source: str) -> int:
         wanted, old = getattr(self.options, role), self.earlier.get(role, {})
-        if _is_name(wanted):
-            found = _named(wanted, names) if headed else []
-        elif wanted is None and headed:
-            found = _named(old.get("name"), names) or _usual(role, names)
+        if _is_name(wanted) or (wanted is None and headed):
+            found = self._by_name(role, names) if headed else []
         else:
             position = int(old.get("position", -1) if wanted is None else wanted)
             found = [position] if 0 <= position < len(names) else []
@@ -100,6 +139,7 @@ class ColumnChooser:
                 f"does not say which column is the {role}" if wanted is None else f"has no {role} column {wanted!r}"
             )
         listing = ", ".join(f"{place}: {name[:40]!r}" for place, name in enumerate(names[:30]))
+        listing += "".join(f", and {name!r} from its folder" for name in self.partition)
         shown = "Its columns are" if headed else "It has no header, and its first row is"
         hint = ", and --sep if that should be several columns" if len(names) == 1 else ""
         raise InputError(f"{source} {problem}. {shown} {listing}. Give --{role} a name or a 0-based position{hint}.")

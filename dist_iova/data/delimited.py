@@ -1,23 +1,16 @@
 """Opens CSV and its relatives: finds the separator and the header in the first lines, then reads strictly."""
 
 import csv
-import glob
-import io
 import logging
 import re
 from collections import Counter
-from itertools import islice
-from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
-from dist_iova.data.columns import ColumnChooser, Layout, looks_like_header
-from dist_iova.errors import InputError
+from dist_iova.data.columns import ColumnChooser, Source, looks_like_header, own_places
+from dist_iova.data.text import Text
 
 log = logging.getLogger(__name__)
 
-_SAMPLE_LINES = 200
 # Those of a later group often stand inside values, so they count only where no earlier one splits the rows.
 _SEPARATORS = (("\t",), ("::",), (",", ";"), ("|",), (" ",))
 # In tab-separated text a quote is an ordinary character, unless it encloses a whole value.
@@ -25,59 +18,33 @@ _UNQUOTE = """CASE WHEN starts_with({0}, '"') AND regexp_full_match({0}, '"([^"]
                    THEN replace({0}[2:-2], '""', '"') ELSE {0} END"""
 
 
-def open_delimited(path: Path, copy: Path, chooser: ColumnChooser) -> tuple[str, dict[str, Any], Layout, bool]:
-    """A query for the chosen columns, its parameters, their layout, and whether the file quotes its values."""
-    options = chooser.options
-    escape = _copy_as_utf8(path, copy, options.encoding)
-    with copy.open(encoding="utf-8-sig") as text:
-        lines = list(islice(text, _SAMPLE_LINES))
-    if not "".join(lines).strip():
-        raise InputError(f"{path} is empty. Give a log with a row for each event.")
+def open_delimited(text: Text, name: str, chooser: ColumnChooser) -> Source:
+    options, lines = chooser.options, text.lines
     sep = options.sep.replace("\\t", "\t") if options.sep else "\t" if options.format == "tsv" else _separator(lines)
     rows = _cells(lines, sep)
     width = _width(rows)[0]
-    header_line = _header_line(path, rows, width, chooser)
+    header_line = _header_line(name, rows, width, chooser)
     headed = header_line is not None
     first, *rest = (row for row in rows[header_line:] if len(row) == width)
-    layout = chooser.choose(first, headed, str(path))
+    layout = chooser.choose(first, headed, name)
 
     cells = {}
-    for role, column in layout.items():
-        place = column["position"]
+    for role, place in own_places(layout).items():
         cell = _UNQUOTE.format(f"c{place}") if sep == "\t" else f"c{place}"
         after_comma_space = place and all(row[place].startswith(" ") for row in (first, *rest) if row[place])
         cells[role] = f"trim({cell})" if options.trim or (options.trim is None and after_comma_space) else cell
-    quoting = {"quote": "", "escape": ""} if sep == "\t" else {"quote": '"', "escape": escape}
+    quoting = {"quote": "", "escape": ""} if sep == "\t" else {"quote": '"', "escape": text.escape}
     settings: dict[str, Any] = {"sep": sep, **quoting, "columns": {f"c{place}": "VARCHAR" for place in range(width)}}
     settings["skip"] = 0 if header_line is None else header_line + 1
     query = f"""
         FROM (SELECT {", ".join(f"{cell} AS {role}_cell" for role, cell in cells.items())}
-              FROM read_csv($path, header = false, auto_detect = false, hive_partitioning = false,
-                            {", ".join(f"{name} = ${name}" for name in settings)}))"""
+              FROM read_csv($path, header = false, auto_detect = false, hive_partitioning = false, compression = 'none',
+                            {", ".join(f"{key} = ${key}" for key in settings)}))"""
     if headed:  # files joined end to end repeat their header
-        query += " WHERE user_cell IS DISTINCT FROM $user OR item_cell IS DISTINCT FROM $item"
-        settings |= {role: layout[role]["name"] for role in ("user", "item")}
-    return query, {"path": glob.escape(str(copy)), **settings}, layout, '"' in lines[-1]
-
-
-def _copy_as_utf8(path: Path, copy: Path, encoding: str) -> str:
-    """Unpack, with one kind of line ending and no lines of spaces. Returns the character that escapes a quote."""
-    escape = '"'
-    try:
-        with (
-            io.TextIOWrapper(pa.input_stream(path), encoding) as text,
-            copy.open("w", encoding="utf-8", newline="") as out,
-        ):
-            while lines := text.read(1 << 22) + text.readline():
-                out.write(re.sub(r"\n +(?=\n|$)", "\n", lines))
-                if re.search(r'\\"[^",;|\t\n]', lines):
-                    escape = "\\"
-    except (UnicodeError, LookupError) as error:
-        fix = "Give its --encoding, such as cp1252 or utf-16, or its --format."
-        raise InputError(f"{path} is not {encoding} text ({error}). {fix}") from None
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error}. Check that the file is whole.") from None
-    return escape
+        titles = {role: layout[role]["name"] for role in ("user", "item") if role in cells}
+        query += " WHERE " + (" OR ".join(f"{role}_cell IS DISTINCT FROM ${role}" for role in titles) or "true")
+        settings |= titles
+    return Source(query, {"path": text.pattern, **settings}, layout, '"' in lines[-1], None if headed else width)
 
 
 def _cells(lines: list[str], sep: str) -> list[list[str]]:
@@ -101,7 +68,7 @@ def _separator(lines: list[str]) -> str:
     return ","
 
 
-def _header_line(path: Path, rows: list[list[str]], width: int, chooser: ColumnChooser) -> int | None:
+def _header_line(name: str, rows: list[list[str]], width: int, chooser: ColumnChooser) -> int | None:
     """Lines above a header are a title. Without a header, no line is passed over."""
     if chooser.options.header is False:
         return None
@@ -115,9 +82,9 @@ def _header_line(path: Path, rows: list[list[str]], width: int, chooser: ColumnC
             headed = looks_like_header(rows[line], [rows[number] for number in whole if number > line])
             if not any(cell.isdecimal() for cell in rows[line]):
                 reading, flag = ("a header", "--no-header") if headed else ("an event", "--header")
-                log.info("%s: the row %s is read as %s. If it is not, give %s.", path, rows[line][:5], reading, flag)
+                log.info("%s: the row %s is read as %s. If it is not, give %s.", name, rows[line][:5], reading, flag)
             if not headed:
                 return None
     if line:
-        log.info("%s: passed over %d line(s) above the header.", path, line)
+        log.info("%s: passed over %d line(s) above the header.", name, line)
     return line

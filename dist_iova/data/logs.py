@@ -1,8 +1,14 @@
-"""Reads logs into a binary matrix and its id maps. DuckDB does the work on text, and spills to disk when it must."""
+"""Reads logs into a matrix and its id maps.
 
+DuckDB holds the rows, numbers the ids and sorts, in bounded memory and spilling to disk. Only the matrix is in memory.
+"""
+
+import logging
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +16,24 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 import scipy.sparse as sp
+from numpy.typing import NDArray
 
-from dist_iova.data.columns import ColumnChooser, Layout
-from dist_iova.data.sources import Source, describe, explained, open_source
-from dist_iova.errors import InputError
+from dist_iova.data import cells
+from dist_iova.data.columns import ColumnChooser, Layout, Source
+from dist_iova.data.limits import MOST_IDS, MOST_ROWS, require_memory, require_within
+from dist_iova.data.listing import here, listed
+from dist_iova.data.pieces import from_rows
+from dist_iova.data.progress import showing
+from dist_iova.data.sources import describe, explained, is_address, open_file, open_table
+from dist_iova.data.text import NoEventsError
+from dist_iova.errors import DistIovaError, InputError
+from dist_iova.files import Address
+
+log = logging.getLogger(__name__)
 
 MEMORY_LIMIT = "2GB"
-_SIGNED = {"TINYINT", "SMALLINT", "INTEGER", "BIGINT", "UTINYINT", "USMALLINT", "UINTEGER"}
-_EXACT_BELOW = {"FLOAT": 2**24, "DOUBLE": 2**53}
+_ROWS_AT_ONCE = 1 << 18
+_ID_ROLES = "user", "item"
 
 
 @dataclass(frozen=True)
@@ -29,6 +45,7 @@ class Log:
     item_ids: pa.Array
     dropped: dict[str, int]  # rows, by cause
     layout: Layout  # of the first source
+    times: NDArray[np.int32] | None = None  # beside the matrix's entries: they compare as one user's times do
 
 
 def read_log(sources: Any, chooser: ColumnChooser) -> Log:
@@ -38,109 +55,189 @@ def read_log(sources: Any, chooser: ColumnChooser) -> Log:
     with tempfile.TemporaryDirectory(prefix="dist-iova-") as spill:
         settings = {"memory_limit": MEMORY_LIMIT, "temp_directory": spill, "preserve_insertion_order": "false"}
         with duckdb.connect(config={**settings, "autoinstall_known_extensions": "false"}) as database:
-            database.execute("SET enable_progress_bar = false")
-            database.execute("CREATE TABLE events (user VARCHAR, item VARCHAR, liked BOOLEAN, rating FLOAT)")
-            opened, id_types = [], []
-            for given in sources:
-                with explained(describe(given)):
-                    opened.append(open_source(database, given, chooser, Path(spill)))
-                    id_types.append(_load(database, opened[-1], describe(given), chooser))
-            log = _index(database, opened[0].layout, *zip(*id_types, strict=True))
-            if chooser.options.trim is None and not all(source.exact for source in opened):
-                _refuse_stray_spaces(database, ", ".join(map(describe, sources)))
-            return log
+            reader = _Reader(database, chooser, Path(spill), ", ".join(map(describe, sources[:3])))
+            try:
+                reader.read(sources)
+                return reader.index()
+            except duckdb.OutOfMemoryException as error:
+                cause = str(error).splitlines()[0]
+                raise DistIovaError(f"{reader.name} does not fit ({cause}). Set TMPDIR to a larger disk.") from None
 
 
-def _refuse_stray_spaces(database: duckdb.DuckDBPyConnection, name: str) -> None:
-    for role in ("user", "item"):
+class _Reader:
+    """Gathers rows in the table `events`. Ids stay integers, which is twice as quick, until a source has text."""
+
+    def __init__(self, database: duckdb.DuckDBPyConnection, chooser: ColumnChooser, scratch: Path, name: str) -> None:
+        self.database, self.chooser, self.scratch, self.name = database, chooser, scratch, name
+        self.layout: Layout = {}
+        self.exact, self.rows, self.done = True, 0, 0.0
+        self.id_types: dict[str, set[str]] = {role: set() for role in _ID_ROLES}
+        self.times = ["whole", "fraction"] if chooser.timed else []
+        times = ", whole BIGINT, fraction DOUBLE, dated BOOLEAN" if chooser.timed else ""
+        database.execute(f"""
+            SET enable_progress_bar = true; SET enable_progress_bar_print = false; SET progress_bar_time = 0;
+            SET arrow_large_buffer_size = true; SET TimeZone = 'UTC'; SET Calendar = 'gregorian';
+            CREATE TABLE events (user BIGINT, item BIGINT, liked BOOLEAN, rating FLOAT{times})""")
+
+    def _query_share(self) -> float:
+        return max(self.database.query_progress(), 0) / 100
+
+    def read(self, sources: Sequence[Any]) -> None:
+        self.share = 1 / len(sources)  # of the file that is being read
+        with showing("Reading", lambda: self.done + self.share * self._query_share()):
+            for number, given in enumerate(sources):
+                self.done, before = number / len(sources), self.rows
+                if is_address(given):
+                    self._read_files(given, 1 / len(sources))
+                else:
+                    with explained(describe(given)):
+                        self._add(open_table(self.database, given, self.chooser), describe(given))
+                if self.rows == before:
+                    raise NoEventsError(f"{describe(given)} has no events. Give a log with a row for each event.")
+
+    def _read_files(self, address: Address, share: float) -> None:
+        widths: dict[int, str] = {}
+        with listed(address) as files:
+            self.share = share / len(files)
+            for entry in files:
+                with here(entry) as members:
+                    for file in members:
+                        with explained(file.name), suppress(*[NoEventsError] * (len(files) * len(members) > 1)):
+                            source = open_file(self.database, file, self.chooser, self.scratch)
+                            if source.width:
+                                _require_one_width(widths, source.width, file.name)
+                            self._add(source, file.name)
+                self.done += self.share
+            if len(files) > 1:
+                log.info("%s: read %d files.", address, len(files))
+
+    def _add(self, source: Source, name: str) -> None:
+        query, types = source.query, self._types(source.query, source)
+        if types["item"].endswith("]"):  # a row for each user, with a list of items
+            query = f"SELECT * REPLACE (unnest(item_cell) AS item_cell) FROM ({query})"
+            types = self._types(query, source)
+        for role, seen in self.id_types.items():
+            if seen <= cells.INTEGERS and types[role] not in cells.INTEGERS:
+                self.database.execute(f'ALTER TABLE events ALTER "{role}" TYPE VARCHAR')
+            seen.add(types[role])
+        values, parameters = cells.event_values(query, types, self.chooser, name)
+        self.rows += self.database.execute(f"INSERT INTO events {values}", source.parameters | parameters).fetchall()[
+            0
+        ][0]
+        require_within(self.rows, MOST_ROWS, "rows", self.name)
+        self.layout, self.exact = self.layout or source.layout, self.exact and source.exact
+
+    def _types(self, query: str, source: Source) -> dict[str, str]:
+        described = self.database.execute(f"DESCRIBE {query}", source.parameters).fetchall()
+        return {name.removesuffix("_cell"): kind for name, kind, *_ in described}
+
+    def index(self) -> Log:
+        faults = {
+            "no_id": "user IS NULL OR item IS NULL",
+            "no_rating": "liked IS NULL",
+            "below_min_rating": "NOT liked",
+        }
+        faults |= {"no_time": "whole IS NULL"} if self.times else {}
+        cause = f"CASE {' '.join(f'WHEN {test} THEN {number}' for number, test in enumerate(faults.values()))} END"
+        found = self.database.execute(f"SELECT {cause}, count(*), count(rating) FROM events GROUP BY ALL").fetchall()
+        counts = {number: (rows, rated) for number, rows, rated in found}
+        dropped = {name: counts.get(number, (0, 0))[0] for number, name in enumerate(faults)}
+        kept, rated = counts.get(None, (0, 0))
+        require_memory(kept * (4 + (4 if rated else 1) + (4 if self.times else 0)), self.name)
+        if self.times:
+            self._require_one_clock()
+        # Without this, DuckDB 2.0 can hand over Arrow batches out of order, in spite of ORDER BY.
+        self.database.execute("SET preserve_insertion_order = true")
+        user_ids, item_ids = map(self._number, _ID_ROLES)
+        matrix, times = self._matrix(kept, bool(rated), len(user_ids), len(item_ids))
+        return Log(matrix, user_ids, item_ids, dropped | {"duplicate": kept - matrix.nnz}, self.layout, times)
+
+    def _require_one_clock(self) -> None:
+        """Seconds beside milliseconds, or dates beside either, would put a file's events in the wrong age."""
+        sizes = "SELECT dated, floor(log10(greatest(whole, 1))), min(whole) FROM events WHERE whole IS NOT NULL"
+        found = self.database.execute(f"{sizes} GROUP BY ALL ORDER BY 2").fetchall()
+        numbers = [(digits, time) for dated, digits, time in found if not dated]
+        if numbers and len(numbers) < len(found) and any(digits not in (8, 9) for digits, _ in numbers):
+            odd = next(time for digits, time in numbers if digits not in (8, 9))
+            raise InputError(f"{self.name} has both dates and the time {odd}. Give all times in one form.")
+        for (fewer, early), (more, late) in pairwise(numbers):
+            if fewer >= 8 and more - fewer >= 3:
+                raise InputError(f"{self.name} has the times {early} and {late}. Give all times in one unit.")
+
+    def _number(self, role: str) -> pa.Array:
+        """Make the table `users` or `items`, and return its ids."""
+        with showing(f"Numbering the {role}s", self._query_share):
+            (count,) = self.database.execute(f"""
+                CREATE TABLE {role}s AS
+                SELECT id, row_number() OVER (ORDER BY strlen(id::VARCHAR), id::VARCHAR) - 1 AS code
+                FROM (SELECT DISTINCT events.{role} AS id FROM events WHERE events.{role} IS NOT NULL)""").fetchall()[0]
+        require_within(count, MOST_IDS, f"{role}s", self.name)
+        if self.chooser.options.trim is None and not self.exact:
+            self._refuse_stray_spaces(role)
+        column = self.database.sql(f"SELECT id FROM {role}s ORDER BY code").to_arrow_table()["id"]
+        return column.combine_chunks().cast(cells.id_type(self.id_types[role]))
+
+    def _refuse_stray_spaces(self, role: str) -> None:
         twins = f"SELECT a.id, b.id FROM {role}s a JOIN {role}s b ON trim(a.id) = b.id WHERE a.id != trim(a.id) LIMIT 1"
-        for spaced, bare in database.execute(twins).fetchall():
+        for spaced, bare in self.database.execute(twins).fetchall():
             raise InputError(
-                f"{name} has the {role}s {spaced!r} and {bare!r}, which differ only by spaces. "
+                f"{self.name} has the {role}s {spaced!r} and {bare!r}, which differ only by spaces. "
                 "Give --trim if they are the same, or --no-trim if they are not."
             )
 
-
-def _load(database: duckdb.DuckDBPyConnection, source: Source, name: str, chooser: ColumnChooser) -> tuple[str, str]:
-    """Add a source's rows to `events`, and return the types of its user and item columns."""
-    types = {row[0]: row[1] for row in database.execute(f"DESCRIBE {source.query}", source.parameters).fetchall()}
-    user, item = (_id(role, types[f"{role}_cell"]) for role in ("user", "item"))
-    min_rating, liked, rating = chooser.options.min_rating, "true", "NULL"
-    if "rating_cell" in types:
-        rating = _rating(types["rating_cell"], asked="rating" in chooser.roles)
-    if min_rating is not None:
-        # A float32 3.6 is below the float64 3.6.
-        precision = "FLOAT" if types["rating_cell"] == "FLOAT" else "DOUBLE"
-        liked = f"rating >= '{min_rating!r}'::{precision}"
-    cells = f"SELECT {user} AS user, {item} AS item, {rating} AS rating FROM ({source.query})"
-    kept_rating = "CASE WHEN isfinite(try_cast(rating AS FLOAT)) THEN rating END"
-    query = f"INSERT INTO events SELECT cells.user, item, {liked}, {kept_rating} FROM ({cells}) AS cells"
-    if database.execute(query, source.parameters).fetchall() == [(0,)]:
-        raise InputError(f"{name} has no events. Give a log with a row for each event.")
-    return types["user_cell"], types["item_cell"]
-
-
-def _id(role: str, kind: str) -> str:
-    cell, limit = f"{role}_cell", _EXACT_BELOW.get(kind)
-    if not limit:
-        return f"nullif({cell}::VARCHAR, '')"
-    # pandas turns whole numbers with gaps into floats.
-    refusal = f"error('it has the floating-point {role} id ' || {cell} || '; give ids as integers or text')"
-    return f"""CASE WHEN {cell} IS NULL OR isnan({cell}) THEN NULL
-                    WHEN {cell} = floor({cell}) AND abs({cell}) < {limit} THEN {cell}::BIGINT::VARCHAR
-                    ELSE {refusal} END"""
+    def _matrix(self, rows: int, rated: bool, users: int, items: int) -> tuple[sp.csr_array, NDArray[np.int32] | None]:
+        """Repeats merge into one event, with the greatest of their ratings and the earliest of their times."""
+        lengths, indices = np.zeros(users, np.int64), np.empty(rows, np.int32)
+        values = np.empty(rows, np.float32) if rated else np.ones(rows, bool)
+        times, done = np.empty(rows, np.int32) if self.times else None, 0
+        columns = ["(users.code << 32) | items.code AS pair", *["rating"] * rated, *self.times]
+        query = f"""
+            SELECT {", ".join(columns)} FROM events JOIN users ON events.user = users.id JOIN items ON item = items.id
+            WHERE liked {"AND whole IS NOT NULL" if self.times else ""} ORDER BY pair"""
+        with showing("Sorting", lambda: done / rows if done else self._query_share()):
+            for piece in _whole_users(self.database.sql(query).to_arrow_reader(_ROWS_AT_ONCE)):
+                firsts = np.flatnonzero(np.diff(piece["pair"], prepend=-1))
+                pairs, place = piece["pair"][firsts], slice(done, done + len(firsts))
+                np.add.at(lengths, pairs >> 32, 1)
+                indices[place], done = pairs & 0xFFFFFFFF, place.stop
+                if rated:
+                    values[place] = np.fmax.reduceat(piece["rating"], firsts)
+                if times is not None:
+                    times[place] = np.minimum.reduceat(_ranks(piece["whole"], piece["fraction"]), firsts)
+        return from_rows(lengths, indices[:done], values[:done], items), None if times is None else times[:done]
 
 
-def _rating(kind: str, *, asked: bool) -> str:
-    """The rating as a number, or NULL where there is none. A column that nobody asked for is never refused."""
-    cell = "rating_cell"
-    if kind != "VARCHAR":
-        return f"nullif({'cast' if asked else 'try_cast'}({cell} AS DOUBLE), 'NaN')"
-    refusal = f"error('it has the rating \"' || {cell} || '\", which is not a number; give a number or --rating')"
-    # One or two digits after a comma can only be decimals. Three could be thousands, and are refused.
-    return rf"""nullif(coalesce(
-        try_cast({cell} AS DOUBLE),
-        CASE WHEN {cell} IS NULL OR upper(trim({cell})) IN ('', 'NA', 'N/A', '#N/A', 'NULL', 'NONE', '\N') THEN NULL
-             WHEN regexp_full_match({cell}, '\s*-?\d+,\d\d?\s*') THEN replace({cell}, ',', '.')::DOUBLE
-             ELSE {refusal if asked else "NULL"} END), 'NaN')"""
+def _require_one_width(widths: dict[int, str], width: int, name: str) -> None:
+    """Or a data set's tables of users and of titles, which lie beside its log, would pass for more events."""
+    widths.setdefault(width, name)
+    if len(widths) > 1:
+        found = " and ".join(f"{file} has {count}" for count, file in widths.items())
+        raise InputError(f"{found} columns, and neither has a header. Give only the files of one log.")
 
 
-def _arrow_type(types: Sequence[str]) -> pa.DataType:
-    if set(types) <= _SIGNED | _EXACT_BELOW.keys():
-        return pa.int64()
-    return pa.uint64() if set(types) == {"UBIGINT"} else pa.large_string()
+def _whole_users(batches: pa.RecordBatchReader) -> Iterator[dict[str, NDArray[Any]]]:
+    """Cut sorted rows again, so that no user's are in two pieces."""
+
+    def arrays(table: pa.Table) -> dict[str, NDArray[Any]]:
+        return {name: table[name].to_numpy() for name in table.column_names}
+
+    waiting, latest = batches.schema.empty_table(), 0
+    for batch in batches:
+        pairs, rows = batch["pair"].to_numpy(), pa.concat_tables([waiting, pa.table(batch)])
+        if np.diff(pairs, prepend=latest).min() < 0:
+            raise DistIovaError(f"DuckDB {duckdb.__version__} gave sorted rows out of order. Install another release.")
+        latest = pairs[-1]
+        last = int(np.searchsorted(pairs, latest >> 32 << 32))
+        if last:
+            yield arrays(rows[: len(waiting) + last])
+        waiting = rows[len(waiting) + last :] if last else rows
+    if len(waiting):
+        yield arrays(waiting)
 
 
-def _index(
-    database: duckdb.DuckDBPyConnection, layout: Layout, user_types: Sequence[str], item_types: Sequence[str]
-) -> Log:
-    cause = """CASE WHEN user IS NULL OR item IS NULL THEN 'no_id' WHEN liked IS NULL THEN 'no_rating'
-                    WHEN NOT liked THEN 'below_min_rating' ELSE 'kept' END"""
-    counts = dict(database.execute(f"SELECT {cause}, count(*) FROM events GROUP BY ALL").fetchall())
-    database.execute("SET arrow_large_buffer_size = true")
-    ids = []
-    for role, types in (("user", user_types), ("item", item_types)):
-        database.execute(f"""
-            CREATE TABLE {role}s AS SELECT id, (row_number() OVER (ORDER BY strlen(id), id) - 1)::INTEGER AS code
-            FROM (SELECT DISTINCT events.{role} AS id FROM events WHERE events.{role} IS NOT NULL)""")
-        column = database.sql(f"SELECT id FROM {role}s ORDER BY code").to_arrow_table()["id"]
-        ids.append(column.combine_chunks().cast(_arrow_type(types)))
-
-    rated = database.execute("SELECT count(rating) FROM events WHERE liked").fetchall()[0][0]
-    pairs, done = np.empty((2, counts.get("kept", 0)), np.int32), 0
-    values = np.ones(pairs.shape[1], np.float32 if rated else bool)
-    coded = database.sql("""
-        SELECT users.code, items.code, rating
-        FROM events JOIN users ON events.user = users.id JOIN items ON item = items.id WHERE liked""")
-    for chunk in coded.to_arrow_reader():
-        pairs[:, done : done + len(chunk)] = [column.to_numpy() for column in chunk.columns[:2]]
-        if rated:
-            values[done : done + len(chunk)] = chunk.columns[2].to_numpy(zero_copy_only=False)
-        done += len(chunk)
-    matrix = sp.csr_array((values, (pairs[0], pairs[1])), shape=(len(ids[0]), len(ids[1])))
-    if rated and matrix.nnz < done:  # scipy has added up the repeats; the greatest should stand
-        places = sp.csr_array((np.arange(matrix.nnz), matrix.indices, matrix.indptr), matrix.shape)[pairs[0], pairs[1]]
-        matrix.data[:] = np.nan
-        np.fmax.at(matrix.data, places, values)
-    dropped = {name: counts.get(name, 0) for name in ("no_id", "no_rating", "below_min_rating")}
-    return Log(matrix, ids[0], ids[1], {**dropped, "duplicate": done - matrix.nnz}, layout)
+def _ranks(whole: NDArray[np.int64], fraction: NDArray[np.float64]) -> NDArray[np.int64]:
+    """Small numbers in the same order, equal where the times are."""
+    ranks = np.unique(whole, return_inverse=True)[1]
+    if fraction.any():
+        ranks = np.unique(ranks << 32 | np.unique(fraction, return_inverse=True)[1], return_inverse=True)[1]
+    return ranks

@@ -1,23 +1,29 @@
-"""Opens a file or an in-memory table as a DuckDB query for `user_cell`, `item_cell` and, if needed, `rating_cell`."""
+"""Opens a file or an in-memory table as a DuckDB query for its chosen columns."""
 
-import glob
 import os
 import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import duckdb
 import pyarrow as pa
 import scipy.sparse as sp
 
-from dist_iova.data.columns import ColumnChooser, Layout
+from dist_iova.data.columns import ColumnChooser, Source, own_places
 from dist_iova.data.delimited import open_delimited
+from dist_iova.data.item_lists import holds_lists, open_lists
+from dist_iova.data.limits import MOST_ROWS, require_within
+from dist_iova.data.listing import LogFile
+from dist_iova.data.records import holds_json, open_json
+from dist_iova.data.text import NoEventsError, ending, only, open_text
 from dist_iova.errors import InputError
+from dist_iova.remote import Remote
 
-_TEXT_COPY = "text-copy.csv"
+_OTHER_ENDINGS = (".xlsx", ".xls", ".ods", ".tar", ".tgz", ".7z", ".avro", ".orc", ".feather", ".arrow", ".pkl")
 _BAD_INPUT = (
     duckdb.IOException,
     duckdb.InvalidInputException,
@@ -27,15 +33,12 @@ _BAD_INPUT = (
 )
 
 
-class Source(NamedTuple):
-    query: str  # users' text reaches it only as `parameters`
-    parameters: dict[str, Any]
-    layout: Layout
-    exact: bool = True  # false for unquoted text, where a space around an id may be an accident
+def is_address(source: object) -> bool:
+    return isinstance(source, str | os.PathLike | Remote)
 
 
 def describe(source: object) -> str:
-    return str(source) if isinstance(source, str | os.PathLike) else f"The {type(source).__name__}"
+    return str(source) if is_address(source) else f"The {type(source).__name__}"
 
 
 @contextmanager
@@ -46,33 +49,62 @@ def explained(name: str) -> Iterator[None]:
     except _BAD_INPUT as error:
         cause = re.split(r"\n\s*(?:Possible |LINE \d|The search space|file = )", str(error))[0].partition("Error: ")[2]
         cause = "; ".join(line.strip(" .")[:200] for line in cause.splitlines() if line.strip())
-        fix = "" if "; give " in cause else " Check that it is whole and its rows are alike, or give --format or --sep."
+        fix = " Check that it is whole and its rows are alike, or give --format or --sep."
+        if "; give " in cause:
+            fix = ""
+        elif "Expected Number of Columns" in cause:
+            fix += " For lines of a user and their items, give --format lists."
         raise InputError(f"{name} cannot be read: {cause}.{fix}") from None
 
 
-def open_source(database: duckdb.DuckDBPyConnection, source: Any, chooser: ColumnChooser, scratch: Path) -> Source:
-    if not isinstance(source, str | os.PathLike):
-        return _open_table(database, source, chooser)
-    path, format = Path(source).expanduser(), chooser.options.format
-    if not path.is_file():
-        raise InputError(f"{path} is not a file. Give the path of a CSV, TSV or Parquet log.")
-    if format == "parquet" or (format is None and path.suffix.lower() in (".parquet", ".pq")):
-        return _open_parquet(database, path, chooser)
-    return Source(*open_delimited(path, scratch / _TEXT_COPY, chooser))
-
-
-def _open_parquet(database: duckdb.DuckDBPyConnection, path: Path, chooser: ColumnChooser) -> Source:
-    clause, parameters = (
-        "FROM read_parquet($path, hive_partitioning = false)",
-        {"path": glob.escape(str(path.resolve()))},
+def open_file(database: duckdb.DuckDBPyConnection, file: LogFile, chooser: ColumnChooser, scratch: Path) -> Source:
+    """`file` is on this machine."""
+    source = _open_format(
+        database, Path(str(file.path)), file.name, replace(chooser, partition=(*file.partition,)), scratch
     )
+    outer = {role: source.layout[role]["name"] for role in source.layout.keys() - own_places(source.layout).keys()}
+    cells = "".join(f", $folder_{role}::VARCHAR AS {role}_cell" for role in outer)
+    values = {f"folder_{role}": file.partition[name] for role, name in outer.items()}
+    return source._replace(query=f"SELECT *{cells} FROM ({source.query})", parameters=source.parameters | values)
+
+
+def _open_format(
+    database: duckdb.DuckDBPyConnection, path: Path, name: str, chooser: ColumnChooser, scratch: Path
+) -> Source:
+    format, kind = chooser.options.format, ending(path.name)
+    try:
+        with path.open("rb") as file:
+            start = file.read(5)
+    except OSError as error:
+        raise InputError(f"{name} cannot be read: {error.strerror}. Check the file and its permissions.") from None
+    if not start:
+        raise NoEventsError(f"{name} is empty. Give a log with a row for each event.")
+    if format == "parquet" or (format is None and (kind in (".parquet", ".pq") or start == b"PAR1\x15")):
+        return _open_parquet(database, path, name, chooser)
+    if format is None and kind in _OTHER_ENDINGS:
+        raise InputError(f"{name} is a {kind} file, which is not read. Give it as CSV, JSON lines or Parquet.")
+    text = open_text(path, name, chooser.options.encoding, scratch / "text-copy")
+    if format in ("json", "jsonl") or (format is None and holds_json(text, kind)):
+        return open_json(database, text, name, chooser)
+    if format == "lists" or (format is None and holds_lists(text, name, chooser)):
+        return open_lists(text, name, chooser)
+    return open_delimited(text, name, chooser)
+
+
+def _open_parquet(database: duckdb.DuckDBPyConnection, path: Path, name: str, chooser: ColumnChooser) -> Source:
+    parameters = {"path": only(path)}
+    clause = "FROM read_parquet($path, hive_partitioning = false, int96_as = 'timestamp_ns')"
+    rows = database.execute("SELECT num_rows FROM parquet_file_metadata($path)", parameters).fetchall()[0][0]
+    require_within(rows, MOST_ROWS, "rows", name)
     names = [column[0] for column in database.execute(f"DESCRIBE {clause}", parameters).fetchall()]
-    layout = chooser.choose(names, True, str(path))
-    cells = ", ".join(f"#{column['position'] + 1} AS {role}_cell" for role, column in layout.items())
+    layout = chooser.choose(names, True, name)
+    cells = ", ".join(f"#{place + 1} AS {role}_cell" for role, place in own_places(layout).items())
     return Source(f"SELECT {cells} {clause}", parameters, layout)
 
 
-def _open_table(database: duckdb.DuckDBPyConnection, given: Any, chooser: ColumnChooser) -> Source:
+def open_table(database: duckdb.DuckDBPyConnection, given: Any, chooser: ColumnChooser) -> Source:
+    if "polars" in sys.modules and isinstance(given, sys.modules["polars"].LazyFrame):
+        given = given.collect()
     table, from_pandas = given, "pandas" in sys.modules and isinstance(given, sys.modules["pandas"].DataFrame)
     if sp.issparse(given):
         entries = given.tocoo()

@@ -1,37 +1,18 @@
-"""The k-core filter, and the division of events into training, validation and test."""
+"""The division of events into training, validation and test."""
 
 from dataclasses import replace
-from itertools import pairwise
 
 import numpy as np
 import scipy.sparse as sp
 from numpy.typing import NDArray
 
 from dist_iova.data.matrix import PARTS, TEST, TRAIN, VALIDATION, Matrix
+from dist_iova.data.pieces import Piece, pieces
 
 Indices = NDArray[np.int64]
 
 MOST_HELD_OUT_USERS = 10_000  # in each of the two groups, unless more are asked for
-_EVENTS_AT_ONCE = 1 << 21
-
-
-def k_core(matrix: sp.csr_array, min_user: int, min_item: int) -> tuple[sp.csr_array, Indices, Indices]:
-    """The largest part in which all users and items have enough events, with its rows' and columns' old positions."""
-    users, items = np.arange(matrix.shape[0]), np.arange(matrix.shape[1])
-    while True:
-        active = np.diff(matrix.indptr) >= max(min_user, 1)
-        if not active.all():
-            matrix, users = matrix[active], users[active]
-        popular = _item_counts(matrix) >= max(min_item, 1)
-        if popular.all():
-            return matrix, users, items
-        matrix, items = matrix[:, popular], items[popular]
-
-
-def _item_counts(matrix: sp.csr_array) -> Indices:
-    counts = np.zeros(matrix.shape[1], np.int64)
-    np.add.at(counts, matrix.indices, 1)
-    return counts
+NEW = PARTS  # in place of the part of an event that has none yet
 
 
 def held_out_sizes(lengths: Indices, parts: tuple[int, ...]) -> Indices:
@@ -47,14 +28,27 @@ def held_out_sizes(lengths: Indices, parts: tuple[int, ...]) -> Indices:
     return sizes
 
 
-def split(matrix: sp.csr_array, hold_out: bool, seed: int, test: sp.csr_array | None = None) -> Matrix:
-    """Draw each user's validation events at random and, unless `test` brings them, the test events.
+def split(
+    matrix: sp.csr_array,
+    hold_out: bool,
+    seed: int,
+    test: sp.csr_array | None = None,
+    *,
+    times: NDArray[np.int32] | None = None,
+    earlier: NDArray[np.int8] | None = None,
+    in_place: bool = False,
+) -> Matrix:
+    """Hold out each user's validation events and, unless `test` brings them, the test events.
 
-    A matrix of floats holds ratings.
+    They are the latest if there are `times`, and else random. `earlier` has each event's part in the store that is
+    continued. `in_place` reorders the matrix's own arrays. A matrix of floats holds ratings.
     """
     drawn = () if not hold_out else (TEST.start, VALIDATION.start) if test is None else (VALIDATION.start,)
     sizes = held_out_sizes(np.diff(matrix.indptr).astype(np.int64), drawn)
-    indices, ratings = _shuffle_into_parts(matrix, sizes, seed) if drawn else (matrix.indices, _ratings(matrix))
+    if drawn:
+        matrix = matrix if in_place else matrix.copy()
+        _sort_into_parts(matrix, sizes, seed, times, earlier)
+    indices, ratings = matrix.indices, _ratings(matrix)
     if test is not None:
         sizes[:, TEST.start] = np.diff(test.indptr)
         places, given = np.repeat(matrix.indptr[1:], sizes[:, TEST.start]), _ratings(test)
@@ -63,40 +57,75 @@ def split(matrix: sp.csr_array, hold_out: bool, seed: int, test: sp.csr_array | 
     return Matrix.from_lengths(sizes, indices, matrix.shape[1], ratings)
 
 
-def split_by_user(matrix: sp.csr_array, count: int, seed: int) -> tuple[Matrix, Indices]:
-    """Hold out `count` users for validation and as many for test, each with a fifth of their events as targets.
-
-    The catalogue shrinks to the items of the other users, whose old positions are returned too.
-    """
-    groups = np.random.default_rng([seed, count]).permutation(matrix.shape[0])[: 2 * count].reshape(2, count)
-    trained = np.ones(matrix.shape[0], bool)
+def draw_groups(users: int, count: int, seed: int) -> tuple[Indices, NDArray[np.bool_]]:
+    """`count` users for validation and as many for test, and a mask of the others, who are trained on."""
+    groups = np.random.default_rng([seed, count]).permutation(users)[: 2 * count].reshape(2, count)
+    trained = np.ones(users, bool)
     trained[groups] = False
-    items = np.flatnonzero(_item_counts(matrix[trained]))
-    matrix = matrix[:, items]
+    return groups, trained
+
+
+def split_by_user(matrix: sp.csr_array, groups: Indices, trained: NDArray[np.bool_], seed: int) -> Matrix:
+    """The users of the two groups each give a fifth of their events as targets. It reorders the matrix's arrays."""
     sizes = held_out_sizes(np.diff(matrix.indptr).astype(np.int64), ())
     for part, users in zip((VALIDATION.start, TEST.start), groups, strict=True):
         sizes[users, part] = sizes[users, TRAIN.start] // 5
         sizes[users, TRAIN.start] -= sizes[users, part]
-    indices, ratings = _shuffle_into_parts(matrix, sizes, seed)
-    return replace(Matrix.from_lengths(sizes, indices, len(items), ratings), trained=trained), items
+    _sort_into_parts(matrix, sizes, seed)
+    return replace(Matrix.from_lengths(sizes, matrix.indices, matrix.shape[1], _ratings(matrix)), trained=trained)
 
 
 def _ratings(matrix: sp.csr_array) -> NDArray[np.float32] | None:
     return matrix.data if matrix.dtype == np.float32 else None
 
 
-def _shuffle_into_parts(
-    matrix: sp.csr_array, sizes: Indices, seed: int
-) -> tuple[NDArray[np.int32], NDArray[np.float32] | None]:
-    rng, indices, given = np.random.default_rng(seed), np.empty(matrix.nnz, np.int32), _ratings(matrix)
-    ratings = None if given is None else np.empty_like(given)
-    edges = np.unique([*np.searchsorted(matrix.indptr, np.arange(0, matrix.nnz, _EVENTS_AT_ONCE)), len(sizes)])
-    for first, last in pairwise(edges):
-        events = slice(matrix.indptr[first], matrix.indptr[last])
-        part = np.repeat(np.arange((last - first) * PARTS), sizes[first:last].ravel())
-        order = np.argsort(part // PARTS << 40 | rng.integers(1 << 40, size=len(part)))
-        order = np.sort(part << 32 | order) & 0xFFFFFFFF  # each part's items rise again
-        indices[events] = matrix.indices[events][order]
-        if ratings is not None and given is not None:
-            ratings[events] = given[events][order]
-    return indices, ratings
+def _sort_into_parts(
+    matrix: sp.csr_array,
+    sizes: Indices,
+    seed: int,
+    times: NDArray[np.int32] | None = None,
+    earlier: NDArray[np.int8] | None = None,
+) -> None:
+    """Line up each user's events, and cut the line to `sizes`, which change to suit the parts that are kept."""
+    rng = np.random.default_rng(seed)
+    for piece in pieces(matrix, "Splitting"):
+        owners, wanted = piece.owners, sizes[piece.users]
+        line = np.argsort(owners << 40 | rng.integers(1 << 40, size=len(owners)))
+        kept = np.full(len(owners), NEW) if earlier is None else earlier[piece.events].astype(np.int64)
+        if times is not None:
+            kept[kept != TRAIN.start] = NEW
+            line = line[
+                np.argsort(
+                    (owners << 33 | times[piece.events].astype(np.int64) << 1 | (kept == NEW))[line], kind="stable"
+                )
+            ]
+        elif earlier is not None:
+            line = line[np.argsort((owners << 2 | kept)[line], kind="stable")]
+            wanted = _sizes_to_draw(piece, wanted, kept)
+        parts = np.empty(len(owners), np.int64)
+        parts[line] = np.repeat(np.tile(np.arange(PARTS), len(wanted)), wanted.ravel())
+        if earlier is not None:
+            parts = np.where(kept == NEW, parts, kept)
+            # A user whose training events have all left the log gets one back: from validation, if there is any.
+            parts[line[(np.cumsum(piece.lengths) - piece.lengths)[piece.count(parts == TRAIN.start) == 0]]] = (
+                TRAIN.start
+            )
+            sizes[piece.users] = _part_sizes(piece, parts)
+        order = np.argsort(owners * PARTS + parts, kind="stable")  # so each part's items still rise
+        for array in (matrix.indices, matrix.data):
+            array[piece.events] = array[piece.events][order]
+
+
+def _part_sizes(piece: Piece, parts: Indices) -> Indices:
+    return np.stack([piece.count(parts == part) for part in range(PARTS)], axis=1)
+
+
+def _sizes_to_draw(piece: Piece, wanted: Indices, kept: Indices) -> Indices:
+    """New events, which are last in the line, make up what test and validation lack."""
+    held, sizes = _part_sizes(piece, kept), np.zeros_like(wanted)
+    spare = np.maximum(piece.count(kept == NEW) - (held[:, TRAIN.start] == 0), 0)
+    for part in (TEST.start, VALIDATION.start):
+        sizes[:, part] = np.clip(wanted[:, part] - held[:, part], 0, spare)
+        spare -= sizes[:, part]
+    sizes[:, TRAIN.start] = piece.lengths - sizes.sum(axis=1)
+    return sizes

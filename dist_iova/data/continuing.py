@@ -1,0 +1,30 @@
+"""Finds today's events in an earlier store, by their ids."""
+
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import scipy.sparse as sp
+from numpy.typing import NDArray
+
+from dist_iova.data.ids import positions
+from dist_iova.data.matrix import PARTS
+from dist_iova.data.pieces import pieces
+from dist_iova.data.split import NEW
+from dist_iova.data.store import Store
+
+
+def earlier_parts(store: Store, matrix: sp.csr_array, user_ids: pa.Array, item_ids: pa.Array) -> NDArray[np.int8]:
+    """For each entry of `matrix`, whose rows are sorted, its part in `store`, or NEW."""
+    old, parts = replace(store.matrix, ratings=None), np.full(matrix.nnz, NEW, np.int8)
+    old_user, new_item = positions(user_ids, store.user_ids), positions(store.item_ids, item_ids)
+    for piece in pieces(matrix, "Matching the earlier store"):
+        known = np.flatnonzero(old_user[piece.users] >= 0)
+        rows = old.take(old_user[piece.users][known].astype(np.int64)).renumbered(new_item, len(item_ids))
+        owner, part = np.divmod(np.repeat(np.arange(rows.users * PARTS), np.diff(rows.offsets)), PARTS)
+        before = known[owner] << 32 | rows.indices
+        today = np.append(piece.owners << 32 | matrix.indices[piece.events], np.iinfo(np.int64).max)
+        places = np.searchsorted(today, before)
+        found = today[places] == before
+        parts[piece.events][places[found]] = part[found]
+    return parts
