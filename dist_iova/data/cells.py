@@ -38,7 +38,8 @@ def event_values(query: str, types: dict[str, str], chooser: ColumnChooser, name
         liked = f"rating >= '{min_rating!r}'::{'FLOAT' if types['rating'] == 'FLOAT' else 'DOUBLE'}"
     values = [_id("user", types["user"]), _id("item", types["item"]), liked]
     values.append("CASE WHEN isfinite(try_cast(rating AS FLOAT)) THEN rating END")
-    query, parameters = f"SELECT *, {rating} AS rating FROM ({query})", {}
+    query = f"SELECT *, {rating} AS rating FROM ({query})"
+    parameters: dict[str, Any] = {}
     if chooser.timed:
         time, parameters = _time(types["time"], chooser.options.time_format)
         query = f"SELECT *, {time} AS moment FROM ({query})"

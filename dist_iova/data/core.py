@@ -30,7 +30,7 @@ def k_core(matrix: sp.csr_array, min_user: int, min_item: int) -> tuple[Mask, Ma
             break
         for piece in pieces(matrix, "Filtering"):
             indices = matrix.indices[piece.events]
-            lengths[piece.users] -= piece.count(fallen.take(indices))
+            lengths[piece.users] -= piece.tally(fallen.take(indices))
             if (leaving := users[piece.users] & (lengths[piece.users] < max(min_user, 1))).any():
                 users[piece.users] &= ~leaving
                 np.subtract.at(counts, indices[np.repeat(leaving, piece.lengths)], 1)
@@ -46,7 +46,7 @@ def shrink(log: Log, users: Mask, items: Mask) -> Log:
     for piece in pieces(matrix, "Filtering"):
         indices = matrix.indices[piece.events]
         kept = items.take(indices) & np.repeat(users[piece.users], piece.lengths)
-        lengths[piece.users] = piece.count(kept)
+        lengths[piece.users] = piece.tally(kept)
         place = slice(done, done + lengths[piece.users].sum())
         matrix.indices[place], done = new_index.take(indices[kept]), place.stop
         for array in (matrix.data, log.times):

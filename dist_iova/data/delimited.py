@@ -41,7 +41,7 @@ def open_delimited(text: Text, name: str, chooser: ColumnChooser) -> Source:
               FROM read_csv($path, header = false, auto_detect = false, hive_partitioning = false, compression = 'none',
                             {", ".join(f"{key} = ${key}" for key in settings)}))"""
     if headed:  # files joined end to end repeat their header
-        titles = {role: layout[role]["name"] for role in ("user", "item") if role in cells}
+        titles: dict[str, Any] = {role: layout[role]["name"] for role in ("user", "item") if role in cells}
         query += " WHERE " + (" OR ".join(f"{role}_cell IS DISTINCT FROM ${role}" for role in titles) or "true")
         settings |= titles
     return Source(query, {"path": text.pattern, **settings}, layout, '"' in lines[-1], None if headed else width)

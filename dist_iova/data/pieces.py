@@ -23,8 +23,8 @@ class Piece(NamedTuple):
         """Each event's user, counted from the piece's first."""
         return np.repeat(np.arange(len(self.lengths)), self.lengths)
 
-    def count(self, marked: NDArray[np.bool_]) -> NDArray[np.int64]:
-        """Of each user's events."""
+    def tally(self, marked: NDArray[np.bool_]) -> NDArray[np.int64]:
+        """How many of each user's events are marked."""
         return np.diff(np.searchsorted(np.flatnonzero(marked), np.cumsum(self.lengths)), prepend=0)
 
 

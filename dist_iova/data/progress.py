@@ -23,7 +23,7 @@ def showing(step: str, share_done: Callable[[], float]) -> Iterator[None]:
         if over.wait(SECONDS_A_FRAME):
             return
         with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
-            task = bar.add_task(step, total=1, completed=share_done())
+            task = bar.add_task(step, total=1)
             while not over.wait(SECONDS_A_FRAME):
                 bar.update(task, completed=share_done())
 

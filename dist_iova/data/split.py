@@ -107,7 +107,7 @@ def _sort_into_parts(
         if earlier is not None:
             parts = np.where(kept == NEW, parts, kept)
             # A user whose training events have all left the log gets one back: from validation, if there is any.
-            parts[line[(np.cumsum(piece.lengths) - piece.lengths)[piece.count(parts == TRAIN.start) == 0]]] = (
+            parts[line[(np.cumsum(piece.lengths) - piece.lengths)[piece.tally(parts == TRAIN.start) == 0]]] = (
                 TRAIN.start
             )
             sizes[piece.users] = _part_sizes(piece, parts)
@@ -117,13 +117,13 @@ def _sort_into_parts(
 
 
 def _part_sizes(piece: Piece, parts: Indices) -> Indices:
-    return np.stack([piece.count(parts == part) for part in range(PARTS)], axis=1)
+    return np.stack([piece.tally(parts == part) for part in range(PARTS)], axis=1)
 
 
 def _sizes_to_draw(piece: Piece, wanted: Indices, kept: Indices) -> Indices:
     """New events, which are last in the line, make up what test and validation lack."""
     held, sizes = _part_sizes(piece, kept), np.zeros_like(wanted)
-    spare = np.maximum(piece.count(kept == NEW) - (held[:, TRAIN.start] == 0), 0)
+    spare = np.maximum(piece.tally(kept == NEW) - (held[:, TRAIN.start] == 0), 0)
     for part in (TEST.start, VALIDATION.start):
         sizes[:, part] = np.clip(wanted[:, part] - held[:, part], 0, spare)
         spare -= sizes[:, part]

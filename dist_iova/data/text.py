@@ -61,7 +61,7 @@ def open_text(path: Path, name: str, encoding: str, copy: Path) -> Text:
 
 
 def _unpacked(path: Path, codec: str | None) -> IO[bytes]:
-    return lzma.LZMAFile(path) if codec == "xz" else pa.input_stream(path, codec)  # type: ignore[return-value]
+    return lzma.LZMAFile(path) if codec == "xz" else pa.input_stream(path, codec)
 
 
 def _is_plain(path: Path) -> bool:
