@@ -22,6 +22,7 @@ from dist_iova.inference import vectors
 from dist_iova.inference.filters import Filters
 from dist_iova.inference.serve import load_for_ranking, write_lists
 from dist_iova.inference.tracing import Scorer
+from dist_iova.ops.interface import Ranking
 from dist_iova.parallel.group import Group
 from dist_iova.runs.folder import RunFolder
 from helpers import CPU, LargestTensor, course, events, isolated, on_ranks, rows_of, run_epoch, trainer_for, weights_of
@@ -272,6 +273,20 @@ def test_onnxruntime_gives_the_scores(name, runs, tmp_path):
     batch = padded([*HISTORIES, [ITEMS, -7]])
     for history, rows in ((batch, wanted), (batch[1:2, :1], wanted[1:2]), (batch[:1, :0], wanted[3:])):
         np.testing.assert_allclose(session.run(None, {"history": history})[0], rows, atol=1e-4, equal_nan=False)
+
+
+def test_a_model_that_escapes_the_filters_or_the_tracer_is_refused(runs, tmp_path, monkeypatch):
+    def lists(self, history, seen, k):
+        own_bias = torch.where(torch.arange(len(self.head.bias.padded)) < ITEMS, 0, -torch.inf)
+        items, scores = self.ops.top_k(self.embed(history), self.head.weight.padded, own_bias, seen, k)
+        return Ranking(items, scores - scores[:, :1])
+
+    monkeypatch.setattr(models.MODELS["mult-dae"], "lists", lists, raising=False)
+    with pytest.raises(dist_iova.InputError, match="--deny cannot hold"):
+        dist_iova.recommend(runs["mult-dae"], tmp_path / "lists.csv", ITEMS, deny=[0])
+    with pytest.raises(dist_iova.InputError, match="traced scores differ"):
+        export(runs["mult-dae"], tmp_path / "export")
+    assert not list(tmp_path.iterdir())
 
 
 def test_every_run_reloads_in_a_new_process_with_the_scores_that_it_trained_to(tastes, runs):

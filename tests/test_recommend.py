@@ -22,13 +22,11 @@ from typer.testing import CliRunner
 
 import dist_iova
 from dist_iova import cli
-from dist_iova.api.serving import export, similar
+from dist_iova.api.serving import similar
 from dist_iova.data.matrix import EVERYTHING, TRAIN
 from dist_iova.inference import audience
 from dist_iova.inference.id_lists import IdIndex
 from dist_iova.inference.lists import spelt_for, write_tables
-from dist_iova.models.vae import Vae
-from dist_iova.ops.interface import Ranking
 from dist_iova.runs.folder import RunFolder
 from helpers import SMALL, events, isolated
 
@@ -180,20 +178,6 @@ def test_requests_on_several_threads_keep_their_own_filters(run):
     assert list(lists) == [[item] for item in range(1, 100)]
 
 
-def test_a_model_that_escapes_the_filters_or_the_tracer_is_refused(run, tmp_path, monkeypatch):
-    def lists(self, history, seen, k):
-        bias = torch.full((256,), -torch.inf).index_copy(0, torch.arange(203), self.item_side.bias.values)
-        items, scores = self.ops.top_k(self.embed(history), self.item_side.weight.padded, bias, seen, k)
-        return Ranking(items, scores - scores[:, :1])
-
-    monkeypatch.setattr(Vae, "lists", lists, raising=False)
-    with pytest.raises(dist_iova.InputError, match="--deny cannot hold"):
-        dist_iova.recommend(run, tmp_path / "lists.csv", deny=[0])
-    with pytest.raises(dist_iova.InputError, match="traced scores differ"):
-        export(run, tmp_path / "export")
-    assert not list(tmp_path.iterdir())
-
-
 IDS = IdIndex(pa.array(["0123", "123", "NA", "a,b", '"q" x', " é", "two\nlines"]), "item", "Ware")
 
 
@@ -253,11 +237,17 @@ def test_the_commands_take_filters_and_ids(store, run, tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     (tmp_path / "allow.txt").write_text("9\n4\n2\nmystery\n")
-    (tmp_path / "deny.csv").write_text("item\n2\n-1\n-2\n")
-    words = "--allow", "allow.txt", "--deny", "deny.csv", "--repeats", "--json"
+    (tmp_path / "deny.csv").write_text("item\n2\n-1\n")
+    (tmp_path / "more.txt").write_text("-2\n")
+    words = "--allow", "allow.txt", "--deny", "deny.csv", "--deny", "more.txt", "--repeats", "--json"
     summary = json.loads(call("recommend", run.path, "--out", "lists.parquet", *words))
     assert (summary["unknown_allowed_ids"], summary["unknown_denied_ids"]) == (1, 2)
     assert Counter(pq.read_table("lists.parquet")["item"].to_pylist()) == {4: 601, 9: 601}
+    for day in (1, 2):
+        (tmp_path / f"day-{day}.jsonl").write_text(json.dumps({"user": day, "item": 3}))
+    assert (
+        json.loads(call("recommend", run.path, "--history", "day-*.jsonl", "--out", "new.csv", "--json"))["users"] == 2
+    )
 
     loaded = dist_iova.load(run)
     printed = pd.read_csv(io.StringIO(call("similar", run.path, 9, 4, "-k", 3)), dtype={"score": "float32"})

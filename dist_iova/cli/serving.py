@@ -9,9 +9,11 @@ from dist_iova.api import serving as api
 from dist_iova.cli.common import AsJson, Device, Layout, Run, Workers, given, show
 from dist_iova.cli.reading import Column, Encoding, Format, Header, MinRating, Separator, Trim
 from dist_iova.errors import InputError
+from dist_iova.files import Location, locate
 
 app = typer.Typer()
 
+Files = list[str] | None  # an option that was given twice must not lose its first file
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace --out, once the new file is whole.")]
 
 
@@ -22,10 +24,10 @@ def recommend(
     k: Annotated[int, Option("-k", help="Items for each user.")] = 10,
     data: Annotated[str | None, Option(help="Serve the users of this store.")] = None,
     history: Annotated[
-        list[str] | None, Option(metavar="INPUT", help="Serve the users of this log, from it alone.")
+        Files, Option(metavar="INPUT", help="Serve the users of this log, from it alone. Quote a glob.")
     ] = None,
-    allow: Annotated[str | None, Option(metavar="FILE", help="List only these items: one id a line.")] = None,
-    deny: Annotated[str | None, Option(metavar="FILE", help="Never list these items.")] = None,
+    allow: Annotated[Files, Option(metavar="FILE", help="List only these items: one id a line.")] = None,
+    deny: Annotated[Files, Option(metavar="FILE", help="Never list these items.")] = None,
     repeats: Annotated[bool, Option("--repeats", help="A user's own items may be listed.")] = False,
     user: Column = None,
     item: Column = None,
@@ -47,7 +49,7 @@ def recommend(
         user=user, item=item, rating=rating, format=format, sep=sep, encoding=encoding, header=header, trim=trim
     )
     reading |= given(min_rating=min_rating, data=data, history=history or None, layout=layout)
-    reading |= given(allow=allow, deny=deny, repeats=repeats)
+    reading |= given(allow=_located(allow), deny=_located(deny), repeats=repeats)
     show(api.recommend(run, out, k, workers=workers, device=device, overwrite=overwrite, **reading), as_json)
 
 
@@ -55,7 +57,7 @@ def recommend(
 def similar(
     run: Run,
     given_ids: Annotated[list[str] | None, Argument(metavar="[ID]...", help="The default is all of them.")] = None,
-    ids: Annotated[str | None, Option(metavar="FILE", help="A file of ids, one a line, in place of ID.")] = None,
+    ids: Annotated[Files, Option(metavar="FILE", help="A file of ids, one a line, in place of ID.")] = None,
     out: Annotated[str | None, Option(help="A .parquet or .csv file to make. The default is to print CSV.")] = None,
     k: Annotated[int, Option("-k", help="Neighbours for each.")] = 10,
     users: Annotated[bool, Option("--users", help="Find similar users, not items.")] = False,
@@ -65,11 +67,12 @@ def similar(
     as_json: AsJson = False,
 ) -> None:
     """Find the items most like each item, or the users most like each user."""
-    if given_ids and ids is not None:
+    if given_ids and ids:
         raise InputError(f"Both the id {given_ids[0]!r} and --ids were given. Give ids in one way.")
     if as_json and out is None:
         raise InputError("--json prints counts, but the lists themselves would be printed. Give --out for them.")
-    summary = api.similar(run, out, k, ids=given_ids or ids, users=users, data=data, device=device, overwrite=overwrite)
+    asked = given_ids or _located(ids)
+    summary = api.similar(run, out, k, ids=asked, users=users, data=data, device=device, overwrite=overwrite)
     if out is not None:
         show(summary, as_json)
 
@@ -87,3 +90,7 @@ def export(
 ) -> None:
     """Write item and user vectors, and an ONNX model."""
     show(api.export(run, out, only=only, data=data, device=device), as_json)
+
+
+def _located(files: Files) -> list[Location] | None:
+    return list(map(locate, files)) if files else None

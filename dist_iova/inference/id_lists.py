@@ -49,11 +49,15 @@ class IdIndex:
         return sorted({self._places.get(spelt(each), -1) for each in ids} - {-1})
 
     def match(self, given: Any, option: str, *, needed: bool) -> Matched:
-        """`given` is a file or a collection of ids. If `needed`, one of them must be known."""
+        """`given` is a file, or a collection of ids or of `Path`s. If `needed`, one of the ids must be known."""
         if isinstance(given, str | os.PathLike | Remote):
-            option, given = f"{option} {locate(given)}", self._read(locate(given), option)
-        elif not is_collection(given):
+            given = [locate(given)]
+        if not is_collection(given):
             raise InputError(f"{option} is a {type(given).__name__}. Give a file, or a list or one column of ids.")
+        given = list(given)
+        if given and all(isinstance(each, Location) for each in given):
+            ids = [each for file in given for each in self._read(file, option)]
+            option, given = f"{option} {', '.join(map(str, given))}", ids
         places = {text: self._places.get(text, -1) for text in map(spelt, given) if text}
         indices = np.array([place for place in places.values() if place >= 0], np.int64)
         unknown = [text[:100] for text, place in places.items() if place < 0]
