@@ -7,7 +7,8 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from dist_iova.cli.common import AsJson, Model, Recipe, show
+from dist_iova.cli.common import AsJson, Model, Recipe, given, show
+from dist_iova.cli.reading import Encoding, Separator
 from dist_iova.errors import DistIovaError, InputError
 from dist_iova.study import interface
 
@@ -83,3 +84,18 @@ def tune(
         data, out, model=model, config=config, settings=settings, trials=trials, minutes=minutes, seed=seed, space=space
     )
     show(summary, as_json)
+
+
+@app.command()
+def report(
+    source: Annotated[str, Argument(metavar="RUN_OR_STUDY", help="A folder made by `train` or `compare`.")],
+    out: Annotated[str, Option(help="The folder to make.")],
+    data: Annotated[str | None, Option(help="A run's store, if it has moved.")] = None,
+    reference: Annotated[str | None, Option(help="The label that a study's models are tested against.")] = None,
+    titles: Annotated[Path | None, Option(help="A file whose first two columns are item ids and titles.")] = None,
+    sep: Separator = None,
+    encoding: Encoding = None,
+) -> None:
+    """Write one HTML page on a run or a study, and its tables as CSV, Markdown and LaTeX."""
+    reading = given(sep=sep, encoding=encoding)
+    print(interface.report(source, out, data=data, reference=reference, titles=titles, **reading))

@@ -16,12 +16,11 @@ from dist_iova.files import remove, require_seen, staged
 from dist_iova.parallel.group import Group
 from dist_iova.runs.folder import CHECKPOINTS, WEIGHTS, RunFolder
 from dist_iova.runs.snapshot import Snapshot
-from dist_iova.study.folder import MANIFEST, Cell, StudyFolder, locked
+from dist_iova.study.folder import MANIFEST, RECIPE_FILE, TRIALS_FILE, Cell, StudyFolder, locked
+from dist_iova.study.memory import freed_afterwards
 from dist_iova.study.plan import Arm
 
 log = logging.getLogger(__name__)
-
-RECIPE_FILE, TRIALS_FILE = "recipe.yaml", "trials.json"
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class Task:
         """Whether the cell has ended, in a result or a failure. Without `wait`, one that is taken is left."""
         require_seen(self.study.path / MANIFEST)
         try:
-            with locked(self.cell.path, wait=wait):
+            with locked(self.cell.path, wait=wait), freed_afterwards():
                 if not self.cell.read("result"):
                     self._attempt(wait)
                 if self.cell.read("result"):

@@ -6,10 +6,12 @@ from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
+from torch.distributed import is_torchelastic_launched
+
 from dist_iova.cluster.tasks import task_pool
 from dist_iova.cluster.workers import Count, Workers
 from dist_iova.data.store import Store
-from dist_iova.errors import DistIovaError
+from dist_iova.errors import DistIovaError, InputError
 from dist_iova.files import Address
 from dist_iova.runs.folder import CHECKPOINTS
 from dist_iova.study.cells import Task
@@ -30,6 +32,8 @@ def run_study(
     only_seeds: Collection[int],
     workers: Count,
 ) -> dict[str, Any]:
+    if is_torchelastic_launched():
+        raise InputError("`compare` does not run under torchrun. Start it by itself, with --workers N.")
     plan, home = read_plan(name)
     wanted = Workers.parse(workers)
     names = {line.label: [line.label, line.entry.label, line.entry.group] for line in plan.lines()}

@@ -24,6 +24,7 @@ from dist_iova.files import (
 
 VERSION = 1
 MANIFEST, _LOCK = "study.json", ".lock"
+RECIPE_FILE, TRIALS_FILE = "recipe.yaml", "trials.json"
 
 
 @contextmanager

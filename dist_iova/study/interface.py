@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dist_iova.files import Address, locate, require_vacant, scratch_beside
+from dist_iova.files import Address, Location, locate, require_vacant, scratch_beside
 
 if TYPE_CHECKING:
     from dist_iova.cluster.workers import Count
@@ -65,3 +65,22 @@ def tune(
     require_vacant(path, folder=False)
     write_recipe(path, summary)
     return summary
+
+
+def report(
+    source: Address,
+    out: Address,
+    *,
+    data: Address | None = None,
+    reference: str | None = None,
+    titles: str | os.PathLike[str] | None = None,
+    **reading: Any,
+) -> Location:
+    """Write a page and tables on a run or a study to the folder `out`, and return the page's path.
+
+    `data` is where a run's store is now, and `reference` the label that a study's models are tested against.
+    `titles` is a file of item ids and their titles, read with the options `sep` and `encoding`.
+    """
+    from dist_iova.study.report.writing import write_report
+
+    return write_report(locate(source), locate(out), data, reference, titles, reading)

@@ -12,7 +12,8 @@ from dist_iova.study.folder import Cell, StudyFolder
 
 def summarise(study: StudyFolder, manifest: dict[str, Any], names: list[str]) -> dict[str, Any]:
     """Of the cells that are done on the data sets in `names`. Those that are not are listed under `missing`."""
-    scores, missing = [], []
+    scores: list[dict[str, Any]] = []
+    missing = []
     for data in names:
         done: dict[str, list[Cell]] = {}
         for label in manifest["data"][data]["arms"]:

@@ -28,7 +28,8 @@ def store_for(name: str, data: DataSet, given: Address | None, home: Path, study
     tests = [beside_plan(each) for each in data.test or ()]
     if not logs and not data.fetch:
         raise InputError(f"The study does not say where {name} is. Give its log or store with --data {name}=PATH.")
-    identity = _fingerprints(name, logs) or data.fetch, _fingerprints(name, tests), data.prepare
+    of_logs, of_tests = ([_fingerprint(name, path) for path in paths] for paths in (logs, tests))
+    identity = of_logs or data.fetch, of_tests, data.prepare
     path = study.path / "data" / name / digest(identity)
     with locked(path.parent):
         if not path.exists():
@@ -41,12 +42,7 @@ def store_for(name: str, data: DataSet, given: Address | None, home: Path, study
     return Store.open(path)
 
 
-def _fingerprints(name: str, logs: list[Location]) -> list[str]:
-    found = []
-    for path in logs:
-        if not isinstance(path, Path) or not path.exists():
-            raise InputError(
-                f"{path}, a log of {name}, is not on this machine. Give its place with --data {name}=PATH."
-            )
-        found += [sha256(file) for file in (sorted(path.rglob("*")) if path.is_dir() else [path]) if file.is_file()]
-    return found
+def _fingerprint(name: str, path: Location) -> str:
+    if not isinstance(path, Path) or not path.is_file():
+        raise InputError(f"{path}, a log of {name}, is not a local file. Give its place with --data {name}=PATH.")
+    return sha256(path)

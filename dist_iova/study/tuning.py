@@ -22,6 +22,7 @@ from dist_iova.errors import DistIovaError
 from dist_iova.files import Location, reading, staged
 from dist_iova.ops.precision import tensor_cores
 from dist_iova.parallel.group import Group
+from dist_iova.study.memory import freed_afterwards
 from dist_iova.study.search import Search
 from dist_iova.study.spaces import Range
 from dist_iova.training.events import Link
@@ -30,7 +31,7 @@ from dist_iova.training.resolve import resolve_training
 
 log = logging.getLogger(__name__)
 
-_TRIALS_BEFORE_PRUNING, _TRIALS_AT_RANDOM = 3, 6
+_TRIALS_BEFORE_PRUNING, _TRIALS_AT_RANDOM, _FAILURES_BEFORE_GIVING_UP = 3, 6, 10
 
 
 class Trial(Section):
@@ -42,7 +43,8 @@ class Trial(Section):
 
 
 _TRIALS = TypeAdapter(list[Trial])
-_STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed": TrialState.FAIL}
+# TPE forgets a failed trial, and would keep returning to its place. One pruned before any score counts as the worst.
+_STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed": TrialState.PRUNED}
 
 
 class Tuner:
@@ -62,22 +64,27 @@ class Tuner:
     def run(self, journal: Path | None = None) -> dict[str, Any]:
         """Spend what the trials in `journal` have left of the budget, and add the new ones to it."""
         if journal and journal.is_file():
-            with reading(journal):
-                self.trials = _TRIALS.validate_json(journal.read_bytes())
+            self.trials = read_trials(journal)
         most = self._search.most_trials if self._space else 1
-        while len(self.trials) < most and self._seconds_left() > 0:
-            self.trials.append(trial := self._try())
+        while len(self.trials) < most and self._seconds_left() > 0 and not self._is_hopeless():
+            with freed_afterwards():
+                self.trials.append(trial := self._try())
             outcome = trial.problem or f"{self.metric} {trial.scores[-1]:.4f} in {len(trial.scores)} epoch(s)"
             tried = " ".join(f"{key}={value}" for key, value in trial.settings.items()) or "the defaults"
             log.info("%s, trial %d %s: %s (%s)", self._name, len(self.trials), trial.state, outcome, tried)
-            if journal:
+            if journal and self._complete():  # failures alone are tried again, as on a larger machine
                 with staged(journal) as draft:
                     draft.write_bytes(_TRIALS.dump_json(self.trials))
         return self._summary()
 
+    def _complete(self) -> list[Trial]:
+        return [trial for trial in self.trials if trial.state == "complete"]
+
+    def _is_hopeless(self) -> bool:
+        return len(self.trials) >= _FAILURES_BEFORE_GIVING_UP and not self._complete()
+
     def _summary(self) -> dict[str, Any]:
-        complete = [trial for trial in self.trials if trial.state == "complete"]
-        if not complete:
+        if not (complete := self._complete()):
             raise DistIovaError(f"No trial of {self._name} finished. {self.trials[0].problem}")
         first, best = self.trials[0], self._better(complete, key=lambda trial: trial.scores[-1])
         chosen = {"model.name": self._name} | self._start | best.settings
@@ -141,15 +148,15 @@ class Tuner:
             pruner=optuna.pruners.MedianPruner(_TRIALS_BEFORE_PRUNING, n_warmup_steps=max(grace, 2)),
         )
         for trial in self.trials:
-            values = self._values | trial.settings
+            values, scores = self._values | trial.settings, [] if trial.state == "failed" else trial.scores
             params = {key: param for key in self._space if (param := self._param(key, values[key])) is not None}
             study.add_trial(
                 optuna.trial.create_trial(
                     state=_STATES[trial.state],
-                    value=None if trial.state == "failed" else trial.scores[-1],
+                    value=scores[-1] if scores else None,
                     params=params,
                     distributions={key: self._distribution(key) for key in params},
-                    intermediate_values=dict(enumerate(trial.scores, 1)),
+                    intermediate_values=dict(enumerate(scores, 1)),
                 )
             )
         return study
@@ -175,6 +182,11 @@ class Tuner:
         if not isinstance(among, Range):
             return among.index(value) if value in among else None
         return value if isinstance(value, int | float) and among.low <= value <= among.high else None
+
+
+def read_trials(journal: Path) -> list[Trial]:
+    with reading(journal):
+        return _TRIALS.validate_json(journal.read_bytes())
 
 
 def write_recipe(path: Location, summary: Mapping[str, Any]) -> None:

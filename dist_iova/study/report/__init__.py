@@ -1,0 +1,1 @@
+"""One HTML page on a run or a study, with its tables."""

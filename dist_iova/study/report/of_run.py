@@ -1,0 +1,50 @@
+"""The report on one run."""
+
+from dist_iova import api
+from dist_iova.config import CUTOFFS, flatten
+from dist_iova.data.store import Store
+from dist_iova.errors import InputError
+from dist_iova.files import Address
+from dist_iova.inference.vectors import has_vectors
+from dist_iova.runs.folder import RunFolder
+from dist_iova.study.report.content import Part, Report, Section, described
+from dist_iova.study.report.maps import Titles, vector_maps
+from dist_iova.study.report.training import Course, convergence, cost, discriminator
+from dist_iova.study.tables import TEXT, Table
+
+
+def run_report(run: RunFolder, data: Address | None, titles: Titles) -> Report:
+    name, summary = run.config["model"]["name"], run.data["summary"]
+    course = Course.of(run, run.best_epoch)
+    courses, store = {name: [course]}, None
+    try:
+        store = run.training_store(data)
+        scores = _scores(run, store)
+    except InputError as error:
+        if data is not None and store is None:
+            raise
+        scores = Section("Scores", f"There are no test scores. {error}")
+    settings = [[key, str(value)] for key, value in flatten(run.config) if key.startswith(("model.", "train."))]
+    sections = [
+        scores,
+        convergence({"": courses}, run.config["train"]["metric"]),
+        cost(courses),
+        discriminator(courses, summary["training_users"]),
+        vector_maps(run, store, titles, "the weights that the run serves") if has_vectors(run) else None,
+        Section("Settings", folded={"settings": Table("All settings", {"setting": TEXT, "value": TEXT}, settings)}),
+    ]
+    note = f"A run of {name}, which holds epoch {course.best_epoch} of {len(course.records)}."
+    note += "" if run.finished else " It did not finish, or is still training."
+    return Report(run.path.name, note, [Part("", described(summary), [each for each in sections if each])])
+
+
+def _scores(run: RunFolder, store: Store) -> Section:
+    if not store.summary["test"]:
+        return Section("Scores", "There are no test scores, because the store has no test split.")
+    scores = api.evaluate(run.path, data=store.path)
+    names = dict.fromkeys(key.partition("@")[0] for key in scores if "@" in key)
+    rows = [[name, *(scores.get(f"{name}@{k}") for k in CUTOFFS)] for name in names]
+    note = f"On the test split, over {scores['users']:,} users, ranking the whole catalogue."
+    note += f" The ratings' RMSE is {scores['rmse']:.4f}." if "rmse" in scores else ""
+    table = Table("Test scores", {"metric": TEXT} | {f"k={k}": ".4f" for k in CUTOFFS}, rows)
+    return Section("Scores", note, tables={"scores": table})
