@@ -101,7 +101,7 @@ def test_a_users_metrics_stand_beside_that_users_own_id(plan, tmp_path):
 
 
 def test_only_what_is_missing_or_changed_is_run(plan, tmp_path, trained):
-    out, other = tmp_path / "out", {"d": {"log": "log.csv", "prepare": {"seed": 1}}}
+    out, other = tmp_path / "out", {"d": {"log": "l*.csv", "prepare": {"seed": 1}}}
     compare(plan(IOVA, POP), out)
     assert trained() == [("iova", 0), ("pop", 0)]
     out = out.rename(tmp_path / "moved")
@@ -215,7 +215,7 @@ def test_a_model_that_is_trained_once_has_no_randomness(name, store, tmp_path):
         ([POP], {"data": {"d": {}}}, {}, "--data d=PATH"),
         ([POP], {"data": {"d": {"log": "log.csv", "prepare": {"split": "none"}}}}, {}, "no test events"),
         ([POP], {}, {"only_seeds": [5]}, "--only-seed is 5"),
-        ([POP], {}, {"data": {"d": "gone.csv"}}, "gone.csv, a log of d"),
+        ([POP], {}, {"data": {"d": "gone.csv"}}, "gone.csv is not a file"),
     ],
 )
 def test_a_bad_study_is_refused_before_any_training(models, fields, options, message, plan, tmp_path, trained):

@@ -1,12 +1,14 @@
 """Finds the store of a study's data set, preparing it the first time."""
 
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 
 from dist_iova import api
+from dist_iova.data.listing import listed
 from dist_iova.data.store import Store
 from dist_iova.errors import InputError
-from dist_iova.files import Address, Location, locate, sha256
+from dist_iova.files import Address, Location, fetched, locate, sha256
 from dist_iova.study.folder import StudyFolder, locked
 from dist_iova.study.plan import DataSet, digest
 
@@ -28,8 +30,7 @@ def store_for(name: str, data: DataSet, given: Address | None, home: Path, study
     tests = [beside_plan(each) for each in data.test or ()]
     if not logs and not data.fetch:
         raise InputError(f"The study does not say where {name} is. Give its log or store with --data {name}=PATH.")
-    of_logs, of_tests = ([_fingerprint(name, path) for path in paths] for paths in (logs, tests))
-    identity = of_logs or data.fetch, of_tests, data.prepare
+    identity = list(_fingerprints(logs)) or data.fetch, list(_fingerprints(tests)), data.prepare
     path = study.path / "data" / name / digest(identity)
     with locked(path.parent):
         if not path.exists():
@@ -42,7 +43,9 @@ def store_for(name: str, data: DataSet, given: Address | None, home: Path, study
     return Store.open(path)
 
 
-def _fingerprint(name: str, path: Location) -> str:
-    if not isinstance(path, Path) or not path.is_file():
-        raise InputError(f"{path}, a log of {name}, is not a local file. Give its place with --data {name}=PATH.")
-    return sha256(path)
+def _fingerprints(logs: list[Location]) -> Iterator[object]:
+    for address in logs:
+        with listed(address) as files:
+            for file in files:
+                with fetched(file.path) as path:
+                    yield [sha256(path), file.partition] if file.partition else sha256(path)

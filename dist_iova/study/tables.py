@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from dist_iova.inference.lists import as_spreadsheet_text, write_tables
+from dist_iova.inference.lists import spelt_for, write_tables
 
 METHOD = (
     "Means are over test users and seeds. ± is half of the 95% interval over users, and sd the standard deviation of "
@@ -85,7 +85,7 @@ class Table:
         columns = {}
         for place, (heading, kind) in enumerate(self.columns.items()):
             values = [row[place] for row in self.rows]
-            columns[heading] = pa.array(values) if kind else as_spreadsheet_text(pa.array(values, pa.large_string()))[0]
+            columns[heading] = pa.array(values) if kind else spelt_for(path, pa.array(values, pa.large_string()))[0][0]
         write_tables(path, [pa.table(columns)])
 
     def _aligned(self, escape: Callable[[str], str]) -> list[list[str]]:
