@@ -65,6 +65,8 @@ FILES = {
     "log.csv.xz": lzma.compress(csv()),
     "log.csv.zst": pa.compress(csv(), "zstd", asbytes=True),
     "joined-with-marks.csv": b"\xef\xbb\xbf" + csv(ROWS[:2]) + b"\xef\xbb\xbf" + csv(ROWS[2:]),
+    "spaced-and-quoted.csv": csv().replace(b",", b", ") + b'9,"a, b", 1\n',
+    "trailing-commas.jsonl": JSON.replace("}", ",}"),
     "full-width.csv": csv().replace(b",5", ",\uff15\uff0e\uff10".encode()),
 }
 
@@ -111,6 +113,13 @@ def test_json_ids_are_text_whichever_way_they_are_written(tmp_path):
 def test_lines_of_a_user_and_their_items(sep, options, tmp_path):
     write(tmp_path, {"train.txt": LISTS.replace(" ", sep)})
     assert pairs_in(tmp_path / "train.txt", **options) == LISTED
+
+
+def test_lists_under_a_header(tmp_path):
+    (tmp_path / "log.csv").write_text(
+        "user,items\n" + "".join(line.replace(" ", ",", 1) for line in LISTS.splitlines(True))
+    )
+    assert pairs_in(tmp_path / "log.csv") == pairs_in(tmp_path / "log.csv", item="items") == LISTED
 
 
 def test_a_test_file_of_lists_follows_its_input(tmp_path):

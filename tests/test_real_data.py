@@ -37,6 +37,11 @@ def test_every_row_of_a_publishers_file_is_accounted_for(name, options, tmp_path
     assert summary["interactions"] + summary["dropped"]["duplicate"] == len(path.read_bytes().splitlines())
 
 
+def test_gowallas_lists_with_their_own_test_file(tmp_path):
+    summary = dist_iova.prepare(real_data("gowalla/train.txt"), tmp_path, test=real_data("gowalla/test.txt")).summary
+    assert (summary["train"] + summary["validation"], summary["test"], summary["users"]) == (810_128, 217_242, 29_858)
+
+
 @pytest.mark.parametrize(("model", "floor"), [("iova", 0.275), ("mult-vae", 0.247)])
 def test_default_quality_on_movielens_1m(model, floor, tmp_path):
     store = dist_iova.prepare(real_data("ml-1m/ratings.csv.gz"), tmp_path / "data", **TEN_CORE)

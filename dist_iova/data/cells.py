@@ -117,7 +117,9 @@ def _time(kind: str, pattern: str | None) -> tuple[str, dict[str, Any]]:
     tidy = f"trim({_NARROW.format(text)})"
     exact = f"try_cast({tidy} AS DECIMAL(38, 18))"
     # The cast keeps microseconds only, so the fraction is taken from the text.
-    iso, fraction = f"try_cast({text} AS TIMESTAMPTZ)", rf"('0' || regexp_extract({text}, ':\d\d(\.\d+)', 1))::DOUBLE"
+    fraction = rf"('0' || regexp_extract({text}, ':\d\d(\.\d+)', 1))::DOUBLE"
+    offset_joined = rf"regexp_replace({text}, ' ([-+]\d\d:?\d\d)$', '\1')"
+    iso = f"coalesce(try_cast({text} AS TIMESTAMPTZ), try_cast({offset_joined} AS TIMESTAMPTZ))"
     worded = f"try_strptime({tidy}, {[day + clock for day in _DAYS for clock in _CLOCKS]})"
     return (
         rf"""CASE

@@ -1,5 +1,6 @@
 """Finds today's events in an earlier store, by their ids."""
 
+import logging
 from dataclasses import replace
 
 import numpy as np
@@ -13,11 +14,16 @@ from dist_iova.data.pieces import pieces
 from dist_iova.data.split import NEW
 from dist_iova.data.store import Store
 
+log = logging.getLogger(__name__)
+
 
 def earlier_parts(store: Store, matrix: sp.csr_array, user_ids: pa.Array, item_ids: pa.Array) -> NDArray[np.int8]:
     """For each entry of `matrix`, whose rows are sorted, its part in `store`, or NEW."""
     old, parts = replace(store.matrix, ratings=None), np.full(matrix.nnz, NEW, np.int8)
     old_user, new_item = positions(user_ids, store.user_ids), positions(store.item_ids, item_ids)
+    for role, places in (("user", old_user), ("item", new_item)):
+        if places.max() < 0:
+            log.warning("No %s of this log is in %s. Check that their ids are written alike.", role, store.path)
     for piece in pieces(matrix, "Matching the earlier store"):
         known = np.flatnonzero(old_user[piece.users] >= 0)
         rows = old.take(old_user[piece.users][known].astype(np.int64)).renumbered(new_item, len(item_ids))

@@ -31,7 +31,8 @@ def open_delimited(text: Text, name: str, chooser: ColumnChooser) -> Source:
     cells = {}
     for role, place in own_places(layout).items():
         cell = _UNQUOTE.format(f"c{place}") if sep == "\t" else f"c{place}"
-        after_comma_space = place and all(row[place].startswith(" ") for row in (first, *rest) if row[place])
+        unquoted = [row[place] for row in (first, *rest) if row[place] and sep not in row[place]]
+        after_comma_space = place and unquoted and all(value.startswith(" ") for value in unquoted)
         cells[role] = f"trim({cell})" if options.trim or (options.trim is None and after_comma_space) else cell
     quoting = {"quote": "", "escape": ""} if sep == "\t" else {"quote": '"', "escape": text.escape}
     settings: dict[str, Any] = {"sep": sep, **quoting, "columns": {f"c{place}": "VARCHAR" for place in range(width)}}

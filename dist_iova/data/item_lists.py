@@ -3,7 +3,7 @@
 import logging
 import re
 
-from dist_iova.data.columns import ColumnChooser, Source
+from dist_iova.data.columns import ColumnChooser, Source, looks_like_header
 from dist_iova.data.text import Text
 from dist_iova.errors import InputError
 
@@ -17,18 +17,28 @@ def _rows(text: Text) -> list[list[str]]:
     return [row for line in text.lines if (row := re.findall(r"[^\s,]+", line))]
 
 
+def _is_headed(first: list[str], chooser: ColumnChooser) -> bool:
+    if chooser.options.header is not None:
+        return chooser.options.header
+    return chooser.recognises(first) or (len(first) == 2 and looks_like_header(first, []))
+
+
 def holds_lists(text: Text, name: str, chooser: ColumnChooser) -> bool:
     """Whether lines of ids, each of another user, are too uneven to be a table. Where they could be either, it asks."""
-    options, rows = chooser.options, _rows(text)
-    if len(chooser.roles) > 2 or options.sep or options.header or not rows:
+    options, rows, lines = chooser.options, _rows(text), [line for line in text.lines if line.strip()]
+    if len(chooser.roles) > 2 or options.sep or not rows:
         return False
-    if (str(options.user or 0), str(1 if options.item is None else options.item)) != ("0", "1"):
+    names: list[str] = []
+    if _is_headed(rows[0], chooser):
+        names, rows, lines = rows[0], rows[1:], lines[1:]
+    chosen = enumerate((options.user, options.item))
+    if any(column not in (None, place, str(place), *names[place : place + 1]) for place, column in chosen):
         return False
-    lines, widths = [line for line in text.lines if line.strip()], {len(row) for row in rows}
-    if chooser.recognises(rows[0]) or max(widths) <= 2 or any(_is_table(lines, sep) for sep in "\t,;|:"):
+    widths = {len(row) for row in rows}
+    if len(names) > 2 or max(widths, default=0) <= 2 or any(_is_table(lines, sep) for sep in "\t,;|:"):
         return False
     one_line_each = len({row[0] for row in rows}) == len(rows)
-    if chooser.earlier.get("item", {}).get("lists"):  # a test file or a history, of a log that had lists
+    if not names and chooser.earlier.get("item", {}).get("lists"):  # a test file or a history, of a log of lists
         plainly, perhaps = one_line_each, True
     else:
         ids = one_line_each and all(re.fullmatch(r"[\w-]*\d[\w-]*", cell) for row in rows for cell in row)
@@ -58,7 +68,7 @@ def open_lists(text: Text, name: str, chooser: ColumnChooser) -> Source:
     if any('"' in line for line in text.lines):
         raise InputError(f"{name} has quotes, which lists of items do not. Remove them, or give --format csv.")
     options = chooser.options
-    headed = chooser.recognises(text.lines[0].replace(",", " ").split()) if options.header is None else options.header
+    headed = any(_is_headed(first, chooser) for first in _rows(text)[:1])
     line = "line" if options.sep else "replace(replace(line, chr(9), ' '), ',', ' ')"
     query = f"""
         SELECT cells[1] AS user_cell, CASE WHEN len(cells) > 1 THEN cells[2:] ELSE [NULL] END AS item_cell

@@ -33,7 +33,7 @@ def listed(address: Address) -> Iterator[list[LogFile]]:
     if not path.is_file():
         yield _in_folder(path, str(path)) if path.is_dir() else _matching(path)
     elif path.suffix.lower() != ".zip":
-        yield [LogFile(str(path), path, {})]
+        yield [LogFile(str(path), path, _partition(path))]
     else:
         with tempfile.TemporaryDirectory(prefix="dist-iova-") as folder:
             _unzip(path, Path(folder))

@@ -4,6 +4,7 @@ DuckDB holds the rows, numbers the ids and sorts, in bounded memory and spilling
 """
 
 import logging
+import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -32,6 +33,7 @@ from dist_iova.files import Address
 log = logging.getLogger(__name__)
 
 MEMORY_LIMIT = "2GB"
+_MOST_THREADS = 8  # each needs a share of that memory
 _ROWS_AT_ONCE = 1 << 18
 _ID_ROLES = "user", "item"
 
@@ -54,12 +56,13 @@ def read_log(sources: Any, chooser: ColumnChooser) -> Log:
         raise InputError("No log was given. Give at least one file or table.")
     with tempfile.TemporaryDirectory(prefix="dist-iova-") as spill:
         settings = {"memory_limit": MEMORY_LIMIT, "temp_directory": spill, "preserve_insertion_order": "false"}
+        settings["threads"] = str(min(os.cpu_count() or 1, _MOST_THREADS))
         with duckdb.connect(config={**settings, "autoinstall_known_extensions": "false"}) as database:
             reader = _Reader(database, chooser, Path(spill), ", ".join(map(describe, sources[:3])))
             try:
                 reader.read(sources)
                 return reader.index()
-            except duckdb.OutOfMemoryException as error:
+            except (duckdb.OutOfMemoryException, duckdb.IOException) as error:
                 cause = str(error).splitlines()[0]
                 raise DistIovaError(f"{reader.name} does not fit ({cause}). Set TMPDIR to a larger disk.") from None
 

@@ -23,7 +23,7 @@ def holds_json(text: Text, ending: str) -> bool:
 def open_json(database: duckdb.DuckDBPyConnection, text: Text, name: str, chooser: ColumnChooser) -> Source:
     in_array = re.match(r"\s*\[\s*[{\]]", "".join(text.lines))
     parameters: dict[str, Any] = {"path": text.pattern, "form": "array" if in_array else "unstructured"}
-    sample = database.execute(f"{_RECORDS} LIMIT {_SAMPLE_RECORDS}", parameters).fetchall()
+    sample = database.execute(f"SELECT json(json) {_RECORDS} LIMIT {_SAMPLE_RECORDS}", parameters).fetchall()
     if not sample:
         raise NoEventsError(f"{name} has no events. Give a log with a row for each event.")
     records = [json.loads(record) for (record,) in sample]

@@ -48,6 +48,7 @@ def explained(name: str) -> Iterator[None]:
         yield
     except _BAD_INPUT as error:
         cause = re.split(r"\n\s*(?:Possible |LINE \d|The search space|file = )", str(error))[0].partition("Error: ")[2]
+        cause = re.sub(r' in file ".*?",', "", cause)  # which may be a scratch copy
         cause = "; ".join(line.strip(" .")[:200] for line in cause.splitlines() if line.strip())
         fix = " Check that it is whole and its rows are alike, or give --format or --sep."
         if "; give " in cause:
