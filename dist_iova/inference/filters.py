@@ -45,15 +45,16 @@ class Filters(NamedTuple):
     @contextmanager
     def applied_to(self, model: Model) -> Iterator[None]:
         """Rankings read a bias as `padded`, which is here a copy with -inf. A fold-in reads the true `values`."""
-        biases = [
-            part.bias if isinstance(part, Head) else part for part in model.modules() if isinstance(part, Head | Ranker)
-        ]
+        if self.hidden is None:
+            yield
+            return
+        biases = [part.bias for part in model.modules() if isinstance(part, Head)]
+        biases += [part for part in model.modules() if isinstance(part, Ranker)]
         true, held = [bias.padded for bias in biases], model.catalogue.held
+        mine = torch.from_numpy(np.flatnonzero(self.hidden[held.start : held.stop])).to(model.catalogue.device)
         try:
-            if self.hidden is not None:
-                mine = torch.from_numpy(np.flatnonzero(self.hidden[held.start : held.stop])).to(model.catalogue.device)
-                for bias in biases:
-                    bias.padded = bias.padded.index_fill(0, mine, -torch.inf)
+            for bias in biases:
+                bias.padded = bias.padded.index_fill(0, mine, -torch.inf)
             yield
         finally:
             for bias, padded in zip(biases, true, strict=True):

@@ -122,6 +122,8 @@ def is_collection(given: Any) -> bool:
 
 def spelt(raw: Any) -> str:
     """As the log reader spells an id: a data frame's 7.0 is 7, and a missing value is no id."""
+    if type(raw) in (str, int):  # the tests below are slow
+        return str(raw)
     value = raw.item() if isinstance(raw, np.generic | torch.Tensor) else raw
     value = value.as_py() if isinstance(value, pa.Scalar) else value
     if value is None or (isinstance(value, float) and np.isnan(value)):

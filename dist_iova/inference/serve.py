@@ -53,28 +53,27 @@ def load_for_ranking(run: RunFolder, layout: str, group: Group) -> Model:
 
 
 class Popular:
-    """The items by how many users the served weights saw with each. Nothing is read until a list needs it."""
+    """The items by how many users the served weights saw with each."""
 
     def __init__(self, run: RunFolder) -> None:
-        self._run = run
+        self._run, self._counts = run, run.served.item_counts
 
     @cached_property
     def _by_count(self) -> tuple[NDArray[np.int64], Counts] | None:
-        run, counts = self._run, self._run.served.item_counts
+        counts = self._counts
         if counts is None:
             try:
-                counts = run.training_store().matrix.training_counts()
+                counts = self._run.training_store().matrix.training_counts()
             except InputError:  # a run of release 0.1 whose store is gone
                 return None
         return np.argsort(-counts, kind="stable"), counts
 
     def best(self, k: int, filters: Filters) -> tuple[NDArray[np.int64], Counts] | None:
-        """k items and their counts, with -1 where the filters leave too few."""
+        """The first k that the filters leave, and their counts."""
         if self._by_count is None:
             return None
         order, counts = self._by_count
         items = (order if filters.hidden is None else order[~filters.hidden[order]])[:k]
-        items = np.pad(items, (0, k - len(items)), constant_values=-1)
         return items, counts[items]
 
 
@@ -111,10 +110,10 @@ class Lists:
             popular_lists=len(cold) if popular else 0,
         )
         longest = -(-block_size(group.device, k) // model.catalogue.owners.size)
-        strangers = self.audience.strangers
-        for block, ranking in ranked_blocks(
-            model, feed, users, EVERYTHING, filters.seen, k, group, strangers=strangers
-        ):
+        blocks = ranked_blocks(
+            model, feed, users, EVERYTHING, filters.seen, k, group, strangers=self.audience.strangers
+        )
+        for block, ranking in blocks:
             gathered = [group.gather(tensor, longest) for tensor in (block.users, *ranking)]
             if not group.leads:
                 continue
@@ -145,7 +144,5 @@ def write_lists(
 def warn_of_cold_users(counts: Mapping[str, int], run: RunFolder) -> None:
     if cold := counts["users_with_no_known_item"]:
         served = "popular items" if counts["popular_lists"] else "the list of an empty history (it has no item counts)"
-        log.warning(
-            "%s of %s users have no item that the run knows, such as %r, and get %s.",
-            *(f"{cold:,}", f"{counts['users']:,}", run.item_ids[0].as_py(), served),
-        )
+        message = "%d of %d users have no item that the run knows, and get %s. It knows items such as %r."
+        log.warning(message, cold, counts["users"], served, run.item_ids[0].as_py())
