@@ -97,6 +97,15 @@ def test_frames_and_lists_of_items():
     assert pairs_in(mixed) == pairs_in(mixed[::-1]) == {("10", 1), ("010", 2)}
 
 
+@pytest.mark.parametrize("odd", ["07", "+7", "-0", "7.0", "7e0", "0_7", str(2**63)])
+def test_an_id_that_is_no_plain_integer_stays_text_however_late_it_comes(odd):
+    plain = pa.table({"user": ["7", "0"], "item": ["7", "-7"]})
+    late = pa.table({"user": ["7"] * 5000 + [odd], "item": ["7"] * 5001})
+    log = logs.read_log([plain, late], ColumnChooser(LogOptions()))
+    assert (set(log.user_ids.to_pylist()), log.item_ids.to_pylist()) == ({"7", "0", odd}, ["7", "-7"])
+    assert log.dropped["duplicate"] == 5000
+
+
 def test_json_ids_are_text_whichever_way_they_are_written(tmp_path):
     big = "123456789012345678901234567890"
     lines = (

@@ -11,7 +11,8 @@ from dist_iova.errors import InputError
 
 _EXACT_BELOW = {"FLOAT": 2**24, "DOUBLE": 2**53}
 _SIGNED = {"TINYINT", "SMALLINT", "INTEGER", "BIGINT", "UTINYINT", "USMALLINT", "UINTEGER"}
-INTEGERS = _SIGNED | _EXACT_BELOW.keys()  # the types of column whose ids are 64-bit integers
+NOT_INTEGER = "an id is not an integer: "
+_INTEGERS = _SIGNED | _EXACT_BELOW.keys()  # the types of column whose ids are 64-bit integers
 _BLANK = r"""({0} IS NULL OR upper(trim({0})) IN ('', 'NA', 'N/A', '#N/A', 'NULL', 'NONE', 'NAN', 'NAT', '\N'))"""
 _FULL_WIDTH = "".join(map(chr, range(0xFF0B, 0xFF1B)))  # signs, points and digits, as East Asian keyboards type them
 _NARROW = f"translate({{0}}, '{_FULL_WIDTH}\N{MINUS SIGN}\N{NO-BREAK SPACE}', '+,-./0123456789:- ')"
@@ -22,10 +23,12 @@ _CLOCKS = "", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p"
 
 def id_type(types: set[str]) -> pa.DataType:
     """Of the ids that came from columns of these types."""
-    return pa.int64() if types <= INTEGERS else pa.uint64() if types == {"UBIGINT"} else pa.large_string()
+    return pa.int64() if types <= _INTEGERS else pa.uint64() if types == {"UBIGINT"} else pa.large_string()
 
 
-def event_values(query: str, types: dict[str, str], chooser: ColumnChooser, name: str) -> tuple[str, dict[str, Any]]:
+def event_values(
+    query: str, types: dict[str, str], numbered: set[str], chooser: ColumnChooser, name: str
+) -> tuple[str, dict[str, Any]]:
     """A query for `user, item, liked, rating` and, if needed, a time, with the parameters that it adds."""
     for role in chooser.roles:
         if re.match(r"STRUCT|MAP|UNION|.*\]$", types[role]):
@@ -36,7 +39,7 @@ def event_values(query: str, types: dict[str, str], chooser: ColumnChooser, name
     if min_rating is not None:
         # A float32 3.6 is below the float64 3.6.
         liked = f"rating >= '{min_rating!r}'::{'FLOAT' if types['rating'] == 'FLOAT' else 'DOUBLE'}"
-    values = [_id("user", types["user"]), _id("item", types["item"]), liked]
+    values = [*(_id(role, types[role], role in numbered) for role in ("user", "item")), liked]
     values.append("CASE WHEN isfinite(try_cast(rating AS FLOAT)) THEN rating END")
     query = f"SELECT *, {rating} AS rating FROM ({query})"
     parameters: dict[str, Any] = {}
@@ -55,11 +58,15 @@ def whole_float(cell: str, role: str, kind: str = "DOUBLE") -> str:
                     ELSE {refusal} END"""
 
 
-def _id(role: str, kind: str) -> str:
+def _id(role: str, kind: str, numbered: bool) -> str:
     cell = f"{role}_cell"
-    if kind in INTEGERS:
+    if kind in _INTEGERS:
         return cell if kind in _SIGNED else whole_float(cell, role, kind)
     text = f"{cell}::VARCHAR"
+    if numbered:
+        number = f"try_cast({text} AS BIGINT)"
+        signal = f"error('{NOT_INTEGER}{role}')"
+        return f"CASE WHEN {number}::VARCHAR = {text} THEN {number} WHEN {text} != '' THEN {signal} END"
     refusal = f"""error('one of its {role} ids has ' || strlen({text}) || ' bytes, and the limit is {MOST_ID_BYTES:,}'
                         || '; give shorter ids, or check --{role}')"""
     return f"CASE WHEN strlen({text}) > {MOST_ID_BYTES} THEN {refusal} WHEN {text} != '' THEN {text} END"

@@ -68,13 +68,14 @@ def read_log(sources: Any, chooser: ColumnChooser) -> Log:
 
 
 class _Reader:
-    """Gathers rows in the table `events`. Ids stay integers, which is twice as quick, until a source has text."""
+    """Gathers rows in the table `events`. Ids are held as integers, which spill less, for as long as they all are."""
 
     def __init__(self, database: duckdb.DuckDBPyConnection, chooser: ColumnChooser, scratch: Path, name: str) -> None:
         self.database, self.chooser, self.scratch, self.name = database, chooser, scratch, name
         self.layout: Layout = {}
         self.exact, self.rows, self.done = True, 0, 0.0
         self.id_types: dict[str, set[str]] = {role: set() for role in _ID_ROLES}
+        self.numbered = set(_ID_ROLES)  # those whose ids are all integers so far
         self.times = ["whole", "fraction"] if chooser.timed else []
         times = ", whole BIGINT, fraction DOUBLE, dated BOOLEAN" if chooser.timed else ""
         database.execute(f"""
@@ -120,15 +121,23 @@ class _Reader:
             query = f"SELECT * REPLACE (unnest(item_cell) AS item_cell) FROM ({query})"
             types = self._types(query, source)
         for role, seen in self.id_types.items():
-            if seen <= cells.INTEGERS and types[role] not in cells.INTEGERS:
-                self.database.execute(f'ALTER TABLE events ALTER "{role}" TYPE VARCHAR')
             seen.add(types[role])
-        values, parameters = cells.event_values(query, types, self.chooser, name)
-        self.rows += self.database.execute(f"INSERT INTO events {values}", source.parameters | parameters).fetchall()[
-            0
-        ][0]
+        self.rows += self._insert(query, source.parameters, types, name)
         require_within(self.rows, MOST_ROWS, "rows", self.name)
         self.layout, self.exact = self.layout or source.layout, self.exact and source.exact
+
+    def _insert(self, query: str, parameters: dict[str, Any], types: dict[str, str], name: str) -> int:
+        """At the first id that is no plain integer, its column turns to text and the source is read again."""
+        while True:
+            values, added = cells.event_values(query, types, self.numbered, self.chooser, name)
+            try:
+                return int(self.database.execute(f"INSERT INTO events {values}", parameters | added).fetchall()[0][0])
+            except duckdb.InvalidInputException as error:
+                role = next((role for role in self.numbered if str(error).endswith(cells.NOT_INTEGER + role)), None)
+                if role is None:
+                    raise
+            self.numbered.remove(role)
+            self.database.execute(f'ALTER TABLE events ALTER "{role}" TYPE VARCHAR')
 
     def _types(self, query: str, source: Source) -> dict[str, str]:
         described = self.database.execute(f"DESCRIBE {query}", source.parameters).fetchall()
@@ -175,7 +184,7 @@ class _Reader:
                 SELECT id, row_number() OVER (ORDER BY strlen(id::VARCHAR), id::VARCHAR) - 1 AS code
                 FROM (SELECT DISTINCT events.{role} AS id FROM events WHERE events.{role} IS NOT NULL)""").fetchall()[0]
         require_within(count, MOST_IDS, f"{role}s", self.name)
-        if self.chooser.options.trim is None and not self.exact:
+        if self.chooser.options.trim is None and not self.exact and role not in self.numbered:
             self._refuse_stray_spaces(role)
         column = self.database.sql(f"SELECT id FROM {role}s ORDER BY code").to_arrow_table()["id"]
         return column.combine_chunks().cast(cells.id_type(self.id_types[role]))
