@@ -25,6 +25,7 @@ REAL_DATA = Path(os.environ.get("DIST_IOVA_DATA", ROOT.parent / "shared" / "data
 CPU = torch.device("cpu")
 ALONE = Group(CPU)
 SMALL = {
+    "model.name": "iova",
     "train.epochs": 3,
     "train.batch_size": 50,
     "train.device": "cpu",

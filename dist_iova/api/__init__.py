@@ -3,8 +3,8 @@
 Each function imports what it needs, so that preparing data loads no torch and training loads no DuckDB.
 """
 
-from dist_iova.api.preparing import prepare
-from dist_iova.api.serving import load, recommend
+from dist_iova.api.preparing import fetch, prepare
+from dist_iova.api.serving import export, load, recommend, similar
 from dist_iova.api.training import evaluate, train
 
-__all__ = ["evaluate", "load", "prepare", "recommend", "train"]
+__all__ = ["evaluate", "export", "fetch", "load", "prepare", "recommend", "similar", "train"]

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from dist_iova.errors import InputError
 from dist_iova.files import Address, locate, require_seen
 
 if TYPE_CHECKING:
@@ -13,6 +15,8 @@ if TYPE_CHECKING:
     from dist_iova.parallel.group import Group
     from dist_iova.runs.folder import RunFolder
     from dist_iova.training.events import Link
+
+log = logging.getLogger(__name__)
 
 
 def train(
@@ -24,12 +28,15 @@ def train(
     settings: Mapping[str, Any] | None = None,
     workers: Count = 1,
     resume: bool = False,
+    warm_start: Address | None = None,
+    refit: bool = False,
     quiet: bool = False,
 ) -> RunFolder:
     """Train on a store into the run folder `out`.
 
     `config` is a YAML file or a shipped recipe's name; `settings`, such as `{"train.epochs": 50}`, override it.
     `workers` is a number, or an elastic range such as `(2, 8)`. With `resume`, a run that is in `out` goes on.
+    `warm_start` is an earlier run to start from. `refit` adds weights that are trained on the held-out events too.
     SIGTERM and Ctrl-C take effect once a checkpoint is saved.
     """
     from dist_iova.cluster.training import supervise
@@ -38,7 +45,8 @@ def train(
     from dist_iova.runs.folder import RunFolder
 
     changes, folder = gather_changes(config, model, settings), locate(out)
-    supervise(Store.open(data).verified(), folder, changes, workers, resume=resume, quiet=quiet)
+    store, warm = Store.open(data).verified(), None if warm_start is None else locate(warm_start)
+    supervise(store, folder, changes, workers, resume=resume, quiet=quiet, warm=warm, refit=refit)
     return RunFolder.open(folder)
 
 
@@ -55,10 +63,23 @@ def evaluate(
     folder = RunFolder.open(run)
     store = folder.training_store(data)
     store.require("test")
+    if not folder.data["summary"]["test"]:
+        raise InputError(
+            f"The weights of {folder.path} have seen every test event of {store.path}. "
+            "Evaluate the run that holds a refit, not the refit; for a warm start, prepare with --continues."
+        )
 
     def job(group: Group, link: Link) -> dict[str, float]:
         group.together(store.require_here)
         group.together(lambda: require_seen(folder.manifest))
-        return score_test_split(load_for_ranking(folder, layout, group), store, group)
+        return score_test_split(load_for_ranking(folder, layout, group), folder.as_trained(store), group)
 
-    return launch.run(job, workers, device)
+    metrics = launch.run(job, workers, device)
+    if "unchecked_start" not in folder.origin:
+        return metrics
+    seen = store.summary["test"] - folder.data["summary"]["test"]
+    if not folder.clean:
+        log.warning("These scores are not clean: %s started from weights that may have seen its test events.", run)
+    elif seen:
+        log.warning("%s test events are left out, because the weights that %s started from had seen them.", seen, run)
+    return metrics | {"clean": folder.clean, "test_events_seen_before": seen}

@@ -15,7 +15,7 @@ Layout = Annotated[str, Option(help="auto, users (each worker holds the whole mo
 Device = Annotated[str, Option(help="auto, cpu or cuda.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Model = Annotated[
-    str | None, Option(help="iova (the default), mult-vae, ease, wmf, ...; an unknown name lists them all.")
+    str | None, Option(help="iova-plus (the default), iova, mult-vae, ease, wmf, ...; an unknown name lists them all.")
 ]
 Recipe = Annotated[str | None, Option(help="A YAML file of settings, or a shipped recipe's name.")]
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Settings, such as train.epochs=50.")]

@@ -7,7 +7,19 @@ import typer
 from typer import Argument, Option
 
 from dist_iova import api
-from dist_iova.cli.common import AsJson, Device, Layout, Model, Overrides, Recipe, Run, Workers, show, show_metrics
+from dist_iova.cli.common import (
+    AsJson,
+    Device,
+    Layout,
+    Model,
+    Overrides,
+    Recipe,
+    Run,
+    Workers,
+    given,
+    show,
+    show_metrics,
+)
 
 app = typer.Typer()
 
@@ -30,21 +42,30 @@ def train(
     config: Recipe = None,
     workers: Workers = "1",
     resume: Annotated[bool, Option("--resume", help="Go on with the run in --out, or start it.")] = False,
+    warm_start: Annotated[
+        str | None, Option(metavar="RUN", help="Start from this run's weights and settings, matched by id.")
+    ] = None,
+    refit: Annotated[bool, Option("--refit", help="Then train the weights to serve on all of the input.")] = False,
 ) -> None:
     """Train a model, and keep the weights that validate best."""
     from dist_iova.config import parse_overrides
 
     settings = parse_overrides(overrides or [])
-    run = api.train(data, out, model=model, config=config, settings=settings, workers=workers, resume=resume)
-    records, metric, events = run.metrics(), run.config["train"]["metric"], run.data["summary"]
+    start = {"resume": resume, "warm_start": warm_start, "refit": refit}
+    run = api.train(data, out, model=model, config=config, settings=settings, workers=workers, **given(**start))
+    records, metric, events = run.metrics(), run.config["train"]["metric"], run.served.data["summary"]
     score = records[run.best_epoch - 1].get(f"validation/{metric}")
     print(
         f"{out} holds epoch {run.best_epoch} of {len(records)}"
         + ("." if score is None else f": validation {metric} {score:.4f}.")
     )
+    if run.served is not run:
+        print(f"Its refit, which `recommend` uses, has seen all {events['train']:,} events of the input.")
+        return
     print(
         f"Its weights have seen the {events['train']:,} training events, "
-        f"and none of the {events['validation']:,} validation and {events['test']:,} test events."
+        f"and {'none' if run.clean else 'through the warm start perhaps some'} "
+        f"of the {events['validation']:,} validation and {events['test']:,} test events."
     )
 
 

@@ -19,22 +19,37 @@ from dist_iova.parallel.memory import capacity, least_capacity
 from dist_iova.runs.claim import claimed
 from dist_iova.runs.folder import RunFolder
 from dist_iova.training.events import Event, Link
-from dist_iova.training.loop import Trainer, explaining_out_of_memory
+from dist_iova.training.job import TrainingJob
+from dist_iova.training.loop import explaining_out_of_memory
 from dist_iova.training.progress import ProgressDisplay
 from dist_iova.training.resolve import resolve
-from dist_iova.training.resume import resumed_config
+from dist_iova.training.resume import resumed_config, resumed_warm_start
 from dist_iova.training.tracking import WandbMirror
+from dist_iova.training.warm_start import warm_config
 
 log = logging.getLogger(__name__)
 
 
 def supervise(
-    store: Store, out: Location, changes: Mapping[str, Any], workers: Count, *, resume: bool, quiet: bool
+    store: Store,
+    out: Location,
+    changes: Mapping[str, Any],
+    workers: Count,
+    *,
+    resume: bool,
+    quiet: bool,
+    warm: Location | None = None,
+    refit: bool = False,
 ) -> None:
     with signals_put_off() as stop, ExitStack() as stack:
         mark = None if launch.is_follower() else stack.enter_context(claimed(out, resume=resume)).resolve()
         folder, earlier = out.resolve(), RunFolder.found_at(out) if resume else None
-        config = resumed_config(earlier, store, changes) if earlier else models.configure(changes)
+        if earlier:
+            config, warm = resumed_config(earlier, store, changes), resumed_warm_start(earlier, warm)
+            refit = refit or "refit" in earlier.origin
+        else:
+            config = warm_config(RunFolder.open(warm), store, changes) if warm else models.configure(changes)
+            warm = warm and warm.resolve()
         if resume and not earlier and mark:
             log.info("%s holds no run yet, so a new one starts.", out)
         _refuse_what_cannot_fit_here(config, store, workers)
@@ -49,7 +64,7 @@ def supervise(
             if elastic:  # better refused now than when nodes are lost
                 resolve(config, store.summary, group.device, wanted.least, least_capacity(group))
             with explaining_out_of_memory():
-                return Trainer(config, store, group, link).fit(folder, claim)
+                return TrainingJob(store, folder, claim, warm, refit, group, link).run(config)
 
         display = stack.enter_context(closing(ProgressDisplay(quiet)))
         mirror = stack.enter_context(WandbMirror(config.tracking, folder))

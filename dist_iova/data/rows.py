@@ -27,6 +27,15 @@ class Rows(NamedTuple):
         numbers = torch.arange(len(offsets) - 1, device=offsets.device)
         return cls(items, torch.stack([numbers, offsets[:-1], offsets[1:]], 1), values)
 
+    @classmethod
+    def of_lengths(cls, items: Tensor, lengths: Tensor, values: Tensor | None = None) -> "Rows":
+        return cls.packed(items, _offsets(lengths), values)
+
+    @classmethod
+    def of_table(cls, items: Tensor, values: Tensor, present: Tensor) -> "Rows":
+        """From arrays with the same number of places in every row, of which some are `present`."""
+        return cls.of_lengths(items[present].int(), present.sum(1), values[present])
+
     @property
     def size(self) -> int:
         return self.spans.shape[0]
@@ -42,7 +51,7 @@ class Rows(NamedTuple):
     @property
     def offsets(self) -> Tensor:
         """As they would be if the rows were packed."""
-        return torch.cat([self.spans.new_zeros(1), self.lengths.cumsum(0)])
+        return _offsets(self.lengths)
 
     def places(self) -> tuple[Tensor, Tensor]:
         """The row of every entry and its place in `items`, row by row."""
@@ -75,6 +84,10 @@ class Rows(NamedTuple):
             torch.from_numpy(array).to(self.items.device) for array in (matrix.data, matrix.indices, matrix.indptr)
         )
         return Rows.packed(items.int(), offsets.long(), None if self.values is None else values)
+
+
+def _offsets(lengths: Tensor) -> Tensor:
+    return torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
 
 
 class Block(NamedTuple):

@@ -32,6 +32,19 @@ _OFFSETS_FILE, _INDICES_FILE, _UNREACHABLE_FILE = "offsets.npy", "indices.npy", 
 _RATINGS_FILE, _TRAINED_FILE = "ratings.npy", "trained.npy"
 
 
+def counts_of(matrix: Matrix) -> dict[str, Any]:
+    parts = {"train": matrix.training_lengths(), "validation": matrix.lengths(VALIDATION), "test": matrix.lengths(TEST)}
+    ratings = () if matrix.ratings is None else matrix.in_training(matrix.ratings)
+    return {
+        "users": matrix.users,
+        "items": matrix.items,
+        "interactions": len(matrix.indices),
+        **{name: int(lengths.sum()) for name, lengths in parts.items()},
+        "training_users": len(matrix.training_users()),
+        "training_ratings": sum(int(np.isfinite(piece).sum()) for piece in ratings),
+    }
+
+
 @dataclass(frozen=True)
 class Store:
     path: Location
@@ -60,17 +73,7 @@ class Store:
         unreachable: NDArray[np.int64] | None = None,
     ) -> "Store":
         """`notes` join the matrix's own counts in the summary."""
-        summary = {"users": matrix.users, "items": matrix.items, "interactions": len(matrix.indices)}
-        parts = {
-            "train": matrix.training_lengths(),
-            "validation": matrix.lengths(VALIDATION),
-            "test": matrix.lengths(TEST),
-        }
-        summary |= {name: int(lengths.sum()) for name, lengths in parts.items()}
-        summary["training_users"] = len(matrix.training_users())
-        ratings = () if matrix.ratings is None else matrix.in_training(matrix.ratings)
-        summary["training_ratings"] = sum(int(np.isfinite(piece).sum()) for piece in ratings)
-        summary |= notes
+        summary = counts_of(matrix) | notes
         arrays: dict[str, NDArray[Any] | None] = {
             _OFFSETS_FILE: matrix.offsets,
             _INDICES_FILE: matrix.indices,

@@ -15,6 +15,7 @@ from dist_iova.models.ease import Ease
 from dist_iova.models.enmf import Enmf
 from dist_iova.models.evcf import Evcf
 from dist_iova.models.iova import VARIANTS, Iova
+from dist_iova.models.iova_plus import IovaPlus
 from dist_iova.models.knn import ItemKnn, UserKnn
 from dist_iova.models.macridvae import MacridVae
 from dist_iova.models.mf import Mf
@@ -27,6 +28,7 @@ from dist_iova.models.wmf import Wmf
 from dist_iova.ops.layers import Catalogue
 
 MODELS: dict[str, type[Model]] = {
+    "iova-plus": IovaPlus,
     "iova": Iova,
     **dict.fromkeys(VARIANTS, Iova),
     "mult-vae": MultVae,
@@ -45,7 +47,7 @@ MODELS: dict[str, type[Model]] = {
     "user-knn": UserKnn,
     "ease": Ease,
 }
-DEFAULT_MODEL = "iova"
+DEFAULT_MODEL = "iova-plus"
 
 
 def find(name: str) -> type[Model]:

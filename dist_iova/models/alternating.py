@@ -15,6 +15,8 @@ SWEEP_STEPS, FOLD_IN_STEPS = 2, 8  # of conjugate gradients; a sweep starts from
 
 
 class Alternating(Solved):
+    carries_over = True
+
     def __init__(self, settings: Any, catalogue: Catalogue) -> None:
         super().__init__(settings, catalogue)
         self.users = UserTable(catalogue, settings.factors, starts_at_zero=True)

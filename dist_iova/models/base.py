@@ -49,11 +49,20 @@ class Factors(NamedTuple):
         return self.weight.catalogue.ops.top_k(hidden, self.weight.padded, self.bias.padded, seen, k)
 
 
+class Dial(NamedTuple):
+    """A setting that only scoring reads. After each epoch, validation may move it to the next of its `values`."""
+
+    name: str
+    value: Tensor  # one of the model's buffers
+    values: tuple[float, ...]
+
+
 class Model(nn.Module, ABC):
     Settings: ClassVar[type[ModelSettings]] = ModelSettings
     fused: ClassVar[bool] = False  # only `Bag`s and a `Head` touch the catalogue: it can be sliced, sampled and graphed
     serves_strangers: ClassVar[bool] = True  # whether it ranks for users that it was not trained on
     predicts_ratings: ClassVar[bool] = False
+    carries_over: ClassVar[bool] = True  # whether a warm start has any use for its weights
     traceable: ClassVar[bool] = True  # whether `lists` can be exported: see inference/tracing.py
     head: Head
 
@@ -65,8 +74,16 @@ class Model(nn.Module, ABC):
     def reads_ratings(self) -> bool:
         return self.predicts_ratings
 
+    @property
+    def dial(self) -> Dial | None:
+        return None
+
     def training_defaults(self) -> dict[str, Any]:
         """What `auto` means in the `train` settings, where this model differs."""
+        return {}
+
+    def shaping_settings(self) -> dict[str, Any]:
+        """What it made of those `auto` settings of its own that must not change while its weights are in use."""
         return {}
 
     def scratch_values(self, rows: int) -> int:
@@ -124,6 +141,8 @@ class RelatesItems(Protocol):
 class Trained(Model):
     """Fitted by gradient steps on batches of users."""
 
+    solves_first: ClassVar[bool] = False
+
     @property
     def passes(self) -> int:
         """Over the users, in one epoch."""
@@ -132,8 +151,14 @@ class Trained(Model):
     @abstractmethod
     def phases(self) -> list[Phase]: ...
 
+    def solve_first(self, data: "TrainingRows") -> None:
+        """If `solves_first`: fit, before the first step, a part that has a closed form."""
+
     def begin_epoch(self) -> None:
         pass
+
+    def end_epoch(self) -> None:
+        """Before it is validated."""
 
 
 class TrainingRows(Protocol):
@@ -154,6 +179,8 @@ class Solved(Model):
 
     Each round is an epoch to the loop, which validates it, keeps the best and stops when they no longer improve.
     """
+
+    carries_over = False
 
     def rounds(self, validated: bool) -> int | None:
         """How many there can be, if there is a limit."""

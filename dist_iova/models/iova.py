@@ -71,7 +71,7 @@ class Iova(Vae):
         kl0, figures = super().divergence(batch, posterior, z, carry)
         if not self.settings.implicit_prior:
             return kl0, figures
-        mean_t = batch.mean(self.discriminator(z))
+        mean_t = self.divergence_mean(batch, self.discriminator(z)[:, 0])
         return kl0 - mean_t, {**figures, "mean_t": mean_t}
 
     def classification(self, batch: Batch, carry: Carry) -> Figures:

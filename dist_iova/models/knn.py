@@ -4,7 +4,6 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
@@ -104,9 +103,7 @@ class _Knn(Solved):
 
 
 def _as_rows(neighbours: Tensor, similarities: Tensor) -> Rows:
-    found = similarities > 0
-    offsets = F.pad(found.sum(1).cumsum(0), (1, 0))
-    return Rows.packed(neighbours[found].int(), offsets, similarities[found])
+    return Rows.of_table(neighbours, similarities, similarities > 0)
 
 
 class ItemKnn(_Knn):

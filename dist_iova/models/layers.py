@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dist_iova.ops.batch import Batch
@@ -47,6 +48,24 @@ def after_bag(
         return out, nn.Sequential()
     rest = *hidden_layers(catalogue, hidden, gated=gated), Dense(catalogue, hidden[-1], out)
     return hidden[0] * (1 + gated), nn.Sequential(Gate() if gated else nn.Tanh(), *rest)
+
+
+class Residual(nn.Module):
+    """RecVAE's layers after a bag: each is normalised, and sees the sum of all before it."""
+
+    def __init__(self, catalogue: Catalogue, width: int, depth: int, out: int, epsilon: float = 0.1) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(Dense(catalogue, width, width) for _ in range(depth - 1))
+        self.norms = nn.ModuleList(nn.LayerNorm(width, epsilon) for _ in range(depth))
+        self.out = Dense(catalogue, width, out)
+
+    def forward(self, bagged: Tensor) -> Tensor:
+        first, *norms = self.norms
+        hidden = total = first(F.silu(bagged))
+        for layer, norm in zip(self.layers, norms, strict=True):
+            hidden = norm(F.silu(layer(hidden) + total))
+            total = total + hidden
+        return self.out(hidden)
 
 
 def warmed(term: Tensor, batch: Batch, epochs: float) -> Tensor:

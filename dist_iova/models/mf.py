@@ -57,8 +57,8 @@ class Mf(Alternating):
         unrated = row[ratings.isfinite()].bincount(minlength=rows.size) == 0
         ratings = torch.where(unrated[row] | (rows.values is None), self.scale[1], ratings)
         rated = ratings.isfinite()
-        offsets = torch.cat([row.new_zeros(1), row[rated].bincount(minlength=rows.size).cumsum(0)])
-        return Rows.packed(item[rated].int(), offsets, (ratings - self.ranker.values[item])[rated])
+        lengths = row[rated].bincount(minlength=rows.size)
+        return Rows.of_lengths(item[rated].int(), lengths, (ratings - self.ranker.values[item])[rated])
 
     def predict(self, history: Rows, row: Tensor, item: Tensor) -> Tensor:
         ratings = self.ops.pair_scores(self.embed(history), self.items.values, row, item) + self.ranker.values[item]

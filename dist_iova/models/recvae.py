@@ -4,14 +4,13 @@ import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
-from torch import Tensor, nn
+from torch import Tensor
 
 from dist_iova.config import Fraction, ModelSettings, OptimizerSettings
 from dist_iova.data.rows import Rows
 from dist_iova.models.base import Carry, Figures, Phase, Trained
-from dist_iova.models.layers import Dense, Gaussian
+from dist_iova.models.layers import Gaussian, Residual
 from dist_iova.ops.batch import Batch
 from dist_iova.ops.layers import Bag, Catalogue, Head
 
@@ -32,22 +31,13 @@ class RecVaeSettings(ModelSettings):
     decoder_optimizer: OptimizerSettings = OptimizerSettings(learning_rate=1e-3)
 
 
-class Encoder(nn.Module):
+class Encoder(Residual):
     def __init__(self, settings: RecVaeSettings, catalogue: Catalogue) -> None:
-        super().__init__()
-        width = settings.width
-        self.bag = Bag(catalogue, width)
-        self.layers = nn.ModuleList(Dense(catalogue, width, width) for _ in range(settings.depth - 1))
-        self.norms = nn.ModuleList(nn.LayerNorm(width, settings.norm_epsilon) for _ in range(settings.depth))
-        self.out = Dense(catalogue, width, 2 * settings.latent)
+        super().__init__(catalogue, settings.width, settings.depth, 2 * settings.latent, settings.norm_epsilon)
+        self.bag = Bag(catalogue, settings.width)
 
-    def forward(self, bagged: Tensor) -> Gaussian:
-        first, *norms = self.norms
-        hidden = total = first(F.silu(bagged))
-        for layer, norm in zip(self.layers, norms, strict=True):
-            hidden = norm(F.silu(layer(hidden) + total))
-            total = total + hidden
-        return Gaussian.from_halves(self.out(hidden))
+    def posterior(self, batch: Batch, dropout: float) -> Gaussian:
+        return Gaussian.from_halves(self(self.bag(batch, dropout)))
 
 
 class RecVae(Trained):
@@ -80,9 +70,9 @@ class RecVae(Trained):
         self.earlier.load_state_dict(self.encoder.state_dict())
 
     def evidence_bound(self, batch: Batch, carry: Carry) -> Figures:
-        posterior = self.encoder(self.encoder.bag(batch, self.settings.dropout))
+        posterior = self.encoder.posterior(batch, self.settings.dropout)
         z = posterior.sample(batch.normal("z", self.settings.latent))
-        earlier = self.earlier(self.earlier.bag(batch, 0.0)).log_densities(z) + _EARLIER
+        earlier = self.earlier.posterior(batch, 0.0).log_densities(z) + _EARLIER
         squares, constant = z.square() / 2, math.log(2 * math.pi) / 2
         standard = (_STANDARD - constant) - squares
         broad = (_BROAD - constant - _BROAD_LOG_VARIANCE / 2) - squares * math.exp(-_BROAD_LOG_VARIANCE)
@@ -94,8 +84,8 @@ class RecVae(Trained):
 
     def reconstruction(self, batch: Batch, carry: Carry) -> Figures:
         """The decoder learns from clean rows."""
-        z = self.encoder(self.encoder.bag(batch, 0.0)).sample(batch.normal("z", self.settings.latent))
+        z = self.encoder.posterior(batch, 0.0).sample(batch.normal("z", self.settings.latent))
         return {"loss": self.head(z, batch)}
 
     def embed(self, history: Rows) -> Tensor:
-        return self.encoder(self.encoder.bag.clean(history)).mean.contiguous()
+        return self.encoder(self.encoder.bag.clean(history))[:, : self.settings.latent].contiguous()

@@ -56,9 +56,11 @@ class LowerLevel(nn.Module):
 
 
 class Autoencoder(nn.Module):
-    def __init__(self, settings: VaeSettings, catalogue: Catalogue) -> None:
+    """`own` is a bag's width and the layers after it, in place of those that the settings describe."""
+
+    def __init__(self, settings: VaeSettings, catalogue: Catalogue, own: tuple[int, nn.Module] | None = None) -> None:
         super().__init__()
-        width, encoder = after_bag(catalogue, settings.encoder_layers, 2 * settings.latent, gated=settings.gated)
+        width, encoder = own or after_bag(catalogue, settings.encoder_layers, 2 * settings.latent, gated=settings.gated)
         decoded = 2 * settings.lower_width if settings.lower_latent else settings.latent, *settings.decoder_layers
         self.bag, self.encoder = Bag(catalogue, width), encoder
         self.lower = LowerLevel(settings, catalogue) if settings.lower_latent else None
@@ -74,7 +76,14 @@ class Vae(Trained):
 
     def __init__(self, settings: VaeSettings, catalogue: Catalogue) -> None:
         super().__init__(settings, catalogue)
-        self.autoencoder = Autoencoder(settings, catalogue)
+        self.autoencoder = self.new_autoencoder()
+
+    def new_autoencoder(self) -> Autoencoder:
+        return Autoencoder(self.settings, self.catalogue)
+
+    @property
+    def scoring(self) -> Autoencoder:
+        return self.autoencoder
 
     def phases(self) -> list[Phase]:
         network, optimizer = self.autoencoder, self.settings.optimizer
@@ -89,10 +98,10 @@ class Vae(Trained):
 
     @property
     def item_side(self) -> Head:
-        return self.autoencoder.head
+        return self.scoring.head
 
     def embed(self, history: Rows) -> Tensor:
-        network = self.autoencoder
+        network = self.scoring
         z = network.encoder(network.bag.clean(history))[:, : self.settings.latent].contiguous()
         if network.lower:
             z = network.lower.features(network.lower.posterior(network.lower.bag.clean(history), z).mean, z)
@@ -120,5 +129,8 @@ class Vae(Trained):
 
     def divergence(self, batch: Batch, posterior: Gaussian, z: Tensor, carry: Carry) -> tuple[Tensor, Figures]:
         """The mean KL from the posterior to the prior, and its terms for the log."""
-        kl0 = batch.mean(posterior.kl_to_standard())
+        kl0 = self.divergence_mean(batch, posterior.kl_to_standard())
         return kl0, {"kl0": kl0}
+
+    def divergence_mean(self, batch: Batch, per_user: Tensor) -> Tensor:
+        return batch.mean(per_user)

@@ -110,7 +110,9 @@ class FastOps:
 
     def best_of(self, scores: Tensor, bias: Tensor, seen: Rows, k: int) -> Ranking:
         best = torch.full((seen.size, k), _NO_ITEM, device=scores.device)
-        return self._unpacked(self.kernels.keep_best(scores.contiguous(), bias, 0, seen, best) if seen.size else best)
+        if scores.numel():
+            best = self.kernels.keep_best(scores.contiguous(), bias, self._first, seen, best)
+        return self._unpacked(best)
 
     def _unpacked(self, best: Tensor) -> Ranking:
         best = self.kernels.best_first(best)

@@ -77,10 +77,17 @@ class Table(nn.Module):
 
     values: Tensor
 
-    def __init__(self, catalogue: Catalogue, *shape: int, padding: float = 0.0, rounds: bool = False) -> None:
+    def __init__(
+        self,
+        catalogue: Catalogue,
+        *shape: int,
+        padding: float = 0.0,
+        rounds: bool = False,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
         super().__init__()
         self.catalogue, held = catalogue, len(catalogue.held)
-        self.padded = torch.empty(aligned(held), *shape, device=catalogue.device)
+        self.padded = torch.empty(aligned(held), *shape, dtype=dtype, device=catalogue.device)
         self.padded[held:] = padding
         self.rounds = rounds  # whether training may read it through a bf16 copy
         self.rounded: Tensor | None = None
@@ -88,7 +95,7 @@ class Table(nn.Module):
         self.register_buffer("values", self.padded[:held])
 
     def fill_glorot(self, seed: int, name: str) -> None:
-        if self.values.dim() == 2:
+        if self.values.dim() == 2 and self.values.is_floating_point():
             catalogue, bound = self.catalogue, math.sqrt(6 / (self.catalogue.items + self.values.shape[1]))
             fill_uniform(self.values, catalogue.held.start, bound, catalogue.ops, seed, name)
 
@@ -113,12 +120,25 @@ class Ranker(Table):
         super().__init__(catalogue, padding=-torch.inf)
         self.values.zero_()
 
-    def top_k(self, scores: Callable[[slice], Tensor], seen: Rows, k: int, values_an_item: int = 1) -> Ranking:
-        """`scores` gives some of the rows' scores for every item, padding included."""
-        height = rows_at_once(len(self.padded) * values_an_item, self.padded.device)
+    def top_k(
+        self, scores: Callable[[slice], Tensor], seen: Rows, k: int, values_an_item: int = 1, least_rows: int = 1
+    ) -> Ranking:
+        """`scores` gives some of the rows' scores for every item held, padding included."""
+        height = max(rows_at_once(max(len(self.padded), 1) * values_an_item, self.padded.device), least_rows)
         pieces = [slice(start, start + height) for start in range(0, max(seen.size, 1), height)]
         rankings = [self.catalogue.ops.best_of(scores(rows), self.padded, seen.take(rows), k) for rows in pieces]
-        return Ranking(*map(torch.cat, zip(*rankings, strict=True)))
+        return _merged(Ranking(*map(torch.cat, zip(*rankings, strict=True))), self.catalogue.owners)
+
+
+def _merged(ranking: Ranking, owners: Group) -> Ranking:
+    """This worker's share of the lists, from each owner's lists of its own items."""
+    if owners.size == 1:
+        return ranking
+    # The slices' lists stand in order of item, so a stable sort breaks ties as one list would.
+    items, scores = (owners.trade(tensor).transpose(0, 1).flatten(1) for tensor in ranking)
+    scores, order = scores.sort(dim=1, descending=True, stable=True)
+    k = ranking.items.shape[1]
+    return Ranking(items.gather(1, order[:, :k]), scores[:, :k])
 
 
 def tapped(constant: Tensor, watch: Callable[[Tensor], None]) -> Tensor:
@@ -220,10 +240,4 @@ class Head(nn.Module):
     def top_k(self, hidden: Tensor, seen: Rows, k: int) -> Ranking:
         """For this worker's share of `seen`, which is what `hidden` holds."""
         hidden = self.owners.join_shares(hidden, seen.size)
-        ranking = self.ops.top_k(hidden, self.weight.padded, self.bias.padded, seen, k)
-        if self.owners.size == 1:
-            return ranking
-        # The slices' lists stand in order of item, so a stable sort breaks ties as one list would.
-        items, scores = (self.owners.trade(tensor).transpose(0, 1).flatten(1) for tensor in ranking)
-        scores, order = scores.sort(dim=1, descending=True, stable=True)
-        return Ranking(items.gather(1, order[:, :k]), scores[:, :k])
+        return _merged(self.ops.top_k(hidden, self.weight.padded, self.bias.padded, seen, k), self.owners)

@@ -10,9 +10,9 @@ from dist_iova.config import Likelihood
 from dist_iova.data.rows import Rows
 from dist_iova.errors import DistIovaError
 from dist_iova.ops.interface import Ops, Rule, Sink, Slot, Wide
+from dist_iova.ops.layers import aligned
 from dist_iova.ops.noise import Dropout, Stream
 from dist_iova.ops.plain import PlainOps
-from dist_iova.parallel.group import ALIGNMENT
 
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 2e-2}
 """On ‖fast − plain‖ / ‖plain‖, by the type that the head's weights are read in."""
@@ -48,7 +48,7 @@ def _results(
     spans = torch.stack([torch.arange(len(lengths)) * 7 + 2**31, stops - torch.tensor(lengths), stops], 1)
     indices = torch.cat([torch.randperm(items, generator=generator)[:length] for length in lengths])
     rows = Rows(indices.int().to(device), spans.to(device))
-    padded = -(-items // ALIGNMENT) * ALIGNMENT
+    padded = aligned(items)
     hidden, weights, bias = normal(rows.size, width), normal(padded, width) * 3 / width**0.5, normal(padded) - 2
     bias[items:] = -torch.inf
     dropout = Dropout(0.3, Stream.named(1, "check", torch.tensor(5, device=device)))

@@ -14,13 +14,13 @@ from dist_iova.data.ids import ITEMS_FILE, USERS_FILE
 from dist_iova.errors import DistIovaError, InputError
 from dist_iova.files import Location, claiming, entries, remove, require_vacant, scratch_beside, scratch_owner
 from dist_iova.remote import Remote
-from dist_iova.runs.folder import CHECKPOINTS, COUNTS_FILE, MANIFEST, METRICS_FILE, WEIGHTS
+from dist_iova.runs.folder import CHECKPOINTS, COUNTS_FILE, MANIFEST, METRICS_FILE, MOVED_FILE, WEIGHTS
 from dist_iova.runs.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
 
 LOCK_FILE, _CLAIM = ".lock", "claim"
-_OWN_FILES = LOCK_FILE, MANIFEST, METRICS_FILE, USERS_FILE, ITEMS_FILE, COUNTS_FILE
+_OWN_FILES = LOCK_FILE, MANIFEST, METRICS_FILE, USERS_FILE, ITEMS_FILE, COUNTS_FILE, MOVED_FILE
 _OWN_NAMES = *_OWN_FILES, _CLAIM, WEIGHTS, CHECKPOINTS, "wandb"
 RENEWAL_SECONDS = 2.0
 RENEWALS_MISSED = 8  # before a lease's holder counts as dead

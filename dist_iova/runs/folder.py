@@ -4,9 +4,10 @@ import json
 import logging
 import shutil
 import uuid
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 from dist_iova import models
 from dist_iova.config import Config
 from dist_iova.data.ids import ITEMS_FILE, USERS_FILE, read_ids
+from dist_iova.data.regroup import Places, whole_input, with_training
 from dist_iova.data.store import Store
 from dist_iova.errors import InputError
 from dist_iova.files import Address, Location, append, fetched, locate, read_manifest, reading, staged, write_manifest
@@ -27,7 +29,16 @@ log = logging.getLogger(__name__)
 
 VERSION = 1
 MANIFEST, METRICS_FILE, WEIGHTS, CHECKPOINTS = "run.json", "metrics.jsonl", "weights", "checkpoints"
-COUNTS_FILE, REFIT = "counts.npy", "refit"
+COUNTS_FILE, MOVED_FILE, REFIT = "counts.npy", "moved.npy", "refit"
+_ORIGIN_KEYS = "warm_start", "unchecked_start", "refit", "refit_of"  # of a manifest's `data`
+
+
+class Origin(NamedTuple):
+    """How a run comes to be, beyond its store and its settings."""
+
+    notes: Mapping[str, Any] = {}
+    weights: "RunFolder | None" = None  # the run to start from
+    moved: Places | None = None  # the held-out events that those weights have seen
 
 
 @dataclass(frozen=True)
@@ -40,10 +51,13 @@ class RunFolder:
     finished: bool = False
 
     @classmethod
-    def begin(cls, path: Location, config: Config, store: Store, execution: dict[str, Any], epochs: int) -> "RunFolder":
+    def begin(
+        cls, path: Location, config: Config, store: Store, execution: dict[str, Any], epochs: int, origin: Origin
+    ) -> "RunFolder":
         """Start a run or, keeping its first `epochs` lines of metrics, go on with the one that is there."""
         earlier = cls.found_at(path)
         data = {"path": str(store.path), "hash": store.hash, "summary": store.summary, "columns": store.columns}
+        data |= origin.notes
         run = cls(path, earlier.id if earlier else uuid.uuid4().hex, config.model_dump(mode="json"), data, execution)
         lines = run._metric_lines()[:epochs]
         with saving(path):
@@ -51,8 +65,10 @@ class RunFolder:
             for name in (USERS_FILE, ITEMS_FILE):
                 with staged(path / name) as draft:
                     shutil.copyfile(store.folder / name, draft)
-            with staged(path / COUNTS_FILE) as draft:
-                np.save(draft, store.matrix.training_counts())
+            for name, array in ((COUNTS_FILE, store.matrix.training_counts()), (MOVED_FILE, origin.moved)):
+                if array is not None:
+                    with staged(path / name) as draft:
+                        np.save(draft, array)
             with staged(path / METRICS_FILE) as draft:
                 draft.write_bytes(b"".join(line + b"\n" for line in lines))
         return run
@@ -61,6 +77,10 @@ class RunFolder:
     def found_at(cls, path: Location) -> "RunFolder | None":
         """The run there, however far it got."""
         return cls._read(path) if path.is_dir() and (path / MANIFEST).is_file() else None
+
+    @classmethod
+    def checkpointed_at(cls, path: Location) -> "RunFolder | None":
+        return cls.found_at(path) if Snapshot.complete_in(path / CHECKPOINTS) else None
 
     @classmethod
     def open(cls, address: Address) -> "RunFolder":
@@ -133,17 +153,42 @@ class RunFolder:
     @cached_property
     def item_counts(self) -> NDArray[np.int64] | None:
         """How many training users have each item. Runs of release 0.1 do not have it."""
-        path = self.path / COUNTS_FILE
-        if not path.is_file():
-            return None
-        with reading(path), fetched(path) as file:
+        return self._array(COUNTS_FILE) if (self.path / COUNTS_FILE).is_file() else None
+
+    def _array(self, name: str) -> NDArray[np.int64]:
+        with reading(self.path / name), fetched(self.path / name) as file:
             return np.asarray(np.load(file))
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        return {key: self.data[key] for key in _ORIGIN_KEYS if key in self.data}
+
+    @property
+    def clean(self) -> bool:
+        """Whether its weights are known to have seen none of the events that `as_trained` holds out."""
+        return not self.data.get("unchecked_start")
 
     @cached_property
     def served(self) -> "RunFolder":
         """The run whose weights make lists: the refit if there is one, which has the same users and items."""
         refit = self.found_at(self.path / REFIT)
-        return self.open(refit.path) if refit and refit.finished else self
+        if refit and refit.finished and refit.data["refit_of"] == self.best_epoch:
+            return self.open(refit.path)
+        if refit:
+            log.warning("The refit of %s is not finished, so its first weights are used. Give --resume.", self.path)
+        return self
+
+    def chosen_settings(self) -> dict[str, float]:
+        """What validation made of the model's `auto` settings."""
+        record, settings = self.metrics()[self.best_epoch - 1], self.config["model"]
+        found = {name: record.get(f"solve/{name}") for name, value in settings.items() if value == "auto"}
+        return {f"model.{name}": value for name, value in found.items() if value is not None}
+
+    def as_trained(self, store: Store) -> Store:
+        """Its store, with every event that the weights have seen in the training part."""
+        if "refit_of" in self.data:
+            return whole_input(store)
+        return with_training(store, self._array(MOVED_FILE)) if "warm_start" in self.data else store
 
     def training_store(self, moved_to: Address | None = None) -> Store:
         """The store that the run was trained on, and no other: another split could hold its training events out."""

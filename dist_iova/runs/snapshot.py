@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -125,6 +125,13 @@ class Snapshot:
                     with safe_open(file, "pt") as stored:
                         rows = stored.get_slice(name)[common.start - part["start"] : common.stop - part["start"]]
                         tensors.rows(name, common).copy_(rows)
+
+    def pieces(self, names: Container[str]) -> Iterator[tuple[str, int, Tensor]]:
+        """Each stored piece of those tensors, mapped, after its name and the item that its first row stands for."""
+        for part, file in self._files(range(self.parts[-1]["stop"])):
+            with reading(self.path / part["file"], SafetensorError), safe_open(file, "pt") as stored:
+                for name in filter(names.__contains__, stored.keys()):
+                    yield name, part["start"], stored.get_tensor(name)
 
     def _files(self, items: range) -> Iterator[tuple[dict[str, Any], Path]]:
         """The checked files that a holder of `items` needs."""

@@ -1,6 +1,6 @@
 """What passes between the workers and the process that started them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 
@@ -14,6 +14,7 @@ class Started(NamedTuple):
     epochs_done: int
     batches_done: int  # of the next epoch
     best_epoch: int
+    origin: Mapping[str, Any] = {}
 
 
 class Advanced(NamedTuple):

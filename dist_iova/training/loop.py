@@ -24,10 +24,12 @@ from dist_iova.ops.sampled import Sampler
 from dist_iova.ops.select import open_catalogue
 from dist_iova.parallel import memory
 from dist_iova.parallel.group import Group
-from dist_iova.runs.folder import RunFolder
+from dist_iova.runs.folder import Origin, RunFolder
+from dist_iova.training.carry import carry_over
 from dist_iova.training.events import Advanced, EpochEnded, Link, Started
 from dist_iova.training.fitter import COMMUNICATION, Fitter
 from dist_iova.training.graphs import graphs_for
+from dist_iova.training.lent_rows import SOLVE
 from dist_iova.training.pulse import Pulse
 from dist_iova.training.resolve import resolve
 from dist_iova.training.saves import Saves, Standing
@@ -35,6 +37,8 @@ from dist_iova.training.solver import Solver
 from dist_iova.training.stepper import Stepper
 
 EVALUATION, SAVING = "evaluation", "saving"
+_FRESH = Origin()
+DIAL_FREELY_UNTIL = 8  # epochs. A try costs a second validation, so later ones come every third epoch
 
 
 class Trainer:
@@ -68,13 +72,17 @@ class Trainer:
         )
         self.standing, self._pulse = Standing(), Pulse(group)
 
-    def fit(self, out: Location, claim: Location | None = None) -> int:
+    def fit(self, out: Location, claim: Location | None = None, origin: Origin = _FRESH) -> int:
         """Train into `out`, from its newest checkpoint if it has one. Returns the signal that stopped it, or 0."""
         saves = Saves(out, claim or out, self.config.checkpoint, self.model, self.fitter)
         self.standing = now = saves.restore(self.link)
-        run = self.group.led(partial(RunFolder.begin, out, self.config, self.store, self.execution, now.epochs))
+        if origin.weights:
+            self.group.together(partial(carry_over, origin.weights, self.model, self.fitter, self.store))
+        run = self.group.led(partial(RunFolder.begin, out, self.config, self.store, self.execution, now.epochs, origin))
         self.link.report(
-            Started(run.id, run.config, self.execution, self._users, now.epochs, now.batches, now.best_epoch)
+            Started(
+                run.id, run.config, self.execution, self._users, now.epochs, now.batches, now.best_epoch, run.origin
+            )
         )
         try:
             with tensor_cores(self.config.train.precision == "bf16"), torch.enable_grad():
@@ -132,12 +140,8 @@ class Trainer:
 
     def _note_epoch(self, record: dict[str, float], run: RunFolder, saves: Saves) -> None:
         now = self.standing
-        metric = self.config.train.metric
-        score = record.get(f"validation/{metric}")
-        if score is None:  # with nothing to validate on, the latest weights are the best
-            score = now.epochs
-        elif metric == "rmse":
-            score = -score
+        # With nothing to validate on, the latest weights are the best.
+        score = self._merit(record) if len(self.validation_users) else now.epochs
         with self.fitter.watch(SAVING):
             saves.require_claim()
             self.group.led(partial(run.append_metrics, record))
@@ -156,10 +160,28 @@ class Trainer:
     def _validate(self) -> dict[str, float]:
         if not len(self.validation_users):
             return {}
+        scores, dial = self._scores(), self.model.dial
+        if dial is None:
+            return scores
+        # One step along the dial, up and down in turn, is kept if it validates better.
+        place = min(range(len(dial.values)), key=lambda place: abs(dial.values[place] - float(dial.value)))
+        epoch = self.standing.epochs
+        other = place + (1 if epoch % 2 else -1)
+        if other in range(len(dial.values)) and (epoch <= DIAL_FREELY_UNTIL or epoch % 3 == 0):
+            dial.value.fill_(dial.values[other])
+            if self._merit(tried := self._scores()) > self._merit(scores):
+                scores, place = tried, other
+        dial.value.fill_(dial.values[place])
+        return scores | {f"{SOLVE}/{dial.name}": dial.values[place]}
+
+    def _scores(self) -> dict[str, float]:
         tally = tally_lists(self.model, self.feed, self.validation_users, VALIDATION, self.group)
-        return {
-            f"validation/{name}": value for name, value in tally.means(len(self.validation_users), self.group).items()
-        }
+        means = tally.means(len(self.validation_users), self.group)
+        return {f"validation/{name}": value for name, value in means.items()}
+
+    def _merit(self, record: dict[str, float]) -> float:
+        metric = self.config.train.metric
+        return record[f"validation/{metric}"] * (-1 if metric == "rmse" else 1)
 
     def _costs(self, users: float, steps: int) -> dict[str, float]:
         watch, phases = self.fitter.watch, self.fitter.activities

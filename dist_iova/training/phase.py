@@ -11,10 +11,10 @@ from torch.nn.parallel import DistributedDataParallel
 from dist_iova.models.base import Carry, Figures, Phase
 from dist_iova.ops.batch import Batch
 from dist_iova.ops.interface import Sink
-from dist_iova.ops.layers import Catalogue, Table
+from dist_iova.ops.layers import Catalogue, Ranker, Table, aligned
 from dist_iova.ops.optimizer import Optimizer
 from dist_iova.ops.user_table import UserTable
-from dist_iova.parallel.group import ALIGNMENT, Group
+from dist_iova.parallel.group import Group
 
 BUCKET_BYTES = 16 << 20
 _EVERYTHING_IN_ONE_BUCKET_MB = 1024
@@ -45,7 +45,11 @@ class PhaseRunner:
         self.figure_names: list[str] = []
         self.figure_sums = torch.zeros(0)
         self.parameters = dict(phase.network.named_parameters())
-        self.tables = {name: module for name, module in phase.network.named_modules() if type(module) is Table}
+        self.tables = {
+            name: module
+            for name, module in phase.network.named_modules()
+            if isinstance(module, Table) and not isinstance(module, Ranker)
+        }
         self._user_tables = {
             name: module for name, module in phase.network.named_modules() if isinstance(module, UserTable)
         }
@@ -54,7 +58,7 @@ class PhaseRunner:
         self._sinks = [self._track(table, group.replicas(catalogue.owners), sparse) for table in self.tables.values()]
         self._sinks += [self._track_users(table) for table in self._user_tables.values()]
 
-        self._sizes = [-(-parameter.numel() // ALIGNMENT) * ALIGNMENT for parameter in self.parameters.values()]
+        self._sizes = [aligned(parameter.numel()) for parameter in self.parameters.values()]
         trunk, self._trunk_gradient = (torch.zeros(sum(self._sizes), device=group.device) for _ in range(2))
         weights, gradients = self._by_parameter(trunk), self._by_parameter(self._trunk_gradient)
         for name, parameter in self.parameters.items():

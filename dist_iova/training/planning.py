@@ -29,20 +29,23 @@ def outline(config: Config, summary: dict[str, Any]) -> Model:
         return models.build(config, Catalogue.of(summary, PlainOps(), Group(meta), "fp32"))
 
 
+def _table_widths(model: nn.Module) -> int:
+    return sum(module.values[0].numel() for module in model.modules() if isinstance(module, Table))
+
+
 class Planner:
     """`config` has its training settings resolved; `summary` is the store's."""
 
     def __init__(self, config: Config, summary: dict[str, Any]) -> None:
         self._config, self._summary, self._model = config, summary, outline(config, summary)
         self._batch = min(int(config.train.batch_size), summary["users"])
-        modules = list(self._model.modules())
-        self._widths = [module.values[0].numel() for module in modules if isinstance(module, Table)]
-        self._outputs = sum(module.out_features for module in modules if isinstance(module, nn.Linear))
-        self._head = next((module for module in modules if isinstance(module, Head)), None)
-        self._weight_bytes = sum(tensor.nbytes for tensor in self._model.state_dict().values())
+        self._head = next((module for module in self._model.modules() if isinstance(module, Head)), None)
 
-    def weight_bytes(self, layout: str, workers: int) -> int:
-        return self._weight_bytes - 4 * (self._summary["items"] - self._held(layout, workers)) * sum(self._widths)
+    def weight_bytes(self, layout: str, workers: int, of: nn.Module | None = None) -> int:
+        """Of the whole model, or of a part."""
+        part = self._model if of is None else of
+        whole = sum(tensor.nbytes for tensor in part.state_dict().values())
+        return whole - 4 * (self._summary["items"] - self._held(layout, workers)) * _table_widths(part)
 
     def training_bytes(self, layout: str, workers: int) -> int:
         """On the worker that needs most."""
@@ -57,15 +60,18 @@ class Planner:
         logit_size = 2 if train.precision == "bf16" else 4
         head = items * self._head.weight.values.shape[1] * logit_size if self._head else 0
         keeps_logits = exact and self._head is not None and self._head.likelihood == "multinomial"
+        learning = nn.ModuleList(phase.network for phase in model.phases())
+        learned = self.weight_bytes(layout, workers, learning)
+        outputs = sum(module.out_features for module in learning.modules() if isinstance(module, nn.Linear))
         more = [
-            (2 * weights, model.phases()[0].optimizer.name == "adam"),
-            (weights, exact and layout == "users" and workers > 1),  # the gradient that is summed
-            (weights, not model.fused),  # and autograd's own
+            (2 * learned, model.phases()[0].optimizer.name == "adam"),
+            (learned, exact and layout == "users" and workers > 1),  # the gradient that is summed
+            (learned, not model.fused),  # and autograd's own
             (head, exact and train.precision == "bf16"),
             (min(rows * items * logit_size, max(KEPT_LOGIT_BYTES, head)), keeps_logits),
             (4 * rows * min(train.negatives, items) * 2, not exact),
             (4 * rows * items * _COPIES_OF_AN_ACTIVATION, train.kernels == "plain"),
-            (4 * (share * self._outputs + rows * sum(self._widths)) * _COPIES_OF_AN_ACTIVATION, True),
+            (4 * (share * outputs + rows * _table_widths(learning)) * _COPIES_OF_AN_ACTIVATION, True),
         ]
         return needs + sum(size for size, applies in more if applies)
 

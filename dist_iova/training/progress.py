@@ -28,9 +28,13 @@ class ProgressDisplay:
 
     def __call__(self, event: Event) -> None:
         match event:
-            case Started(_, config, execution, users, epochs, batches, best_epoch):
+            case Started(_, config, execution, users, epochs, batches, best_epoch, origin):
                 self._users, self._train = users, config["train"]
                 self._console.print(_describe(config, execution))
+                if "refit_of" in origin:
+                    self._console.print("This is the refit, on the held-out events too.")
+                if "warm_start" in origin:
+                    self._console.print(f"It starts from the weights of {origin['warm_start']['path']}.")
                 if epochs or batches:
                     more = f" and {batches:,} batches" if batches else ""
                     self._console.print(f"Resuming from the checkpoint after {epochs} epochs{more}.")

@@ -7,8 +7,10 @@ from dist_iova import models
 from dist_iova.config import Config, flatten
 from dist_iova.data.store import Store
 from dist_iova.errors import InputError
+from dist_iova.files import Location, locate
 from dist_iova.runs.folder import CHECKPOINTS, RunFolder
 from dist_iova.runs.snapshot import Snapshot
+from dist_iova.training.planning import outline
 
 _CHOSEN_ANEW = "train.device", "train.kernels", "train.stream", "parallel.layout"  # they belong to the machines
 _FREE = *_CHOSEN_ANEW, "train.epochs", "train.patience", "parallel.", "checkpoint.", "tracking."
@@ -28,7 +30,9 @@ def resumed_config(run: RunFolder, store: Store, changes: Mapping[str, Any]) -> 
     if changes.get("model.name", stored["model.name"]) != stored["model.name"]:
         raise refusal("model.name", changes["model.name"], other_run)
     kept = {key: value for key, value in stored.items() if key not in _CHOSEN_ANEW}
-    settled = {key for key in kept if key.startswith("train.") and changes.get(key) == "auto"}
+    shaping = outline(models.configure(kept), run.data["summary"]).shaping_settings()
+    resolved = {key for key in kept if key.startswith("train.")} | {f"model.{name}" for name in shaping}
+    settled = {key for key in kept if key in resolved and changes.get(key) == "auto"}
     config = models.configure(kept | {key: value for key, value in changes.items() if key not in settled})
     for key, value in flatten(config.model_dump(mode="json")):
         if key in stored and value != stored[key] and not key.startswith(_FREE):
@@ -38,3 +42,15 @@ def resumed_config(run: RunFolder, store: Store, changes: Mapping[str, Any]) -> 
     if int(config.train.patience) < stored["train.patience"]:
         raise refusal("train.patience", config.train.patience, "It may be raised, but not lowered")
     return config
+
+
+def resumed_warm_start(run: RunFolder, given: Location | None) -> Location | None:
+    """The run that it started from. One that is given may have moved, but must be the same."""
+    noted = run.origin.get("warm_start")
+    if given is None:
+        return locate(noted["path"]) if noted else None
+    found = RunFolder.found_at(given)
+    if noted is None or (found and found.id != noted["id"]):
+        began = f"from {noted['path']}" if noted else "from nothing"
+        raise InputError(f"--warm-start is {given}, but {run.path} began {began}. Leave it out, or train a new run.")
+    return given.resolve()

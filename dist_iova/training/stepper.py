@@ -19,6 +19,7 @@ from dist_iova.ops.sampled import Sampler
 from dist_iova.parallel.group import Group
 from dist_iova.training.fitter import Fitter
 from dist_iova.training.graphs import Graphs, Work
+from dist_iova.training.lent_rows import SOLVE, LentRows
 from dist_iova.training.phase import PhaseRunner
 
 
@@ -39,7 +40,7 @@ class Stepper(Fitter):
         sampler: Sampler | None,
         graphs: Graphs | None,
     ) -> None:
-        super().__init__(group, [phase.name for phase in model.phases()])
+        super().__init__(group, [phase.name for phase in model.phases()] + [SOLVE] * model.solves_first)
         self._model, self._catalogue, self._feed, self._users = (
             model,
             model.catalogue,
@@ -62,10 +63,14 @@ class Stepper(Fitter):
         passes = range(self._model.passes)
         batches = [batch for _ in passes for batch in np.split(rng.permutation(users), range(size, len(users), size))]
         if not batches_done:
+            if number == 1 and self._model.solves_first:
+                with self.group.through(self._measured), self.watch(SOLVE), torch.no_grad():
+                    self._model.solve_first(LentRows(self._feed.matrix, self.group))
             self._model.begin_epoch()
         for place, block in enumerate(self._feed.blocks(batches[batches_done:]), batches_done):
             self.step(block.rows(TRAIN), place * len(passes) // len(batches))
             yield (place + 1) / len(batches)
+        self._model.end_epoch()
 
     def step(self, everyone: Rows, in_pass: int = 0) -> None:
         """Train on a global batch, of which this worker takes its share."""

@@ -18,7 +18,7 @@ def _sortable(score: f32) -> np.int32:
 
 
 @helper
-def _replace_least(heap: Array, key: int) -> None:
+def replace_least(heap: Array, key: int) -> None:
     at, child = 0, 1
     while child < len(heap):
         child += heap[min(child + 1, len(heap) - 1)] < heap[child]
@@ -69,7 +69,7 @@ def _keep_best(scores: Array, bias: Array, first: int, items: Array, spans: Arra
                 hits = np.uint32(hits & hits - np.uint32(1))
                 score = _sortable(values[column] + bias[column])
                 if score > least:
-                    _replace_least(heap, np.int64(score) << 32 | ~(first + column) & 0xFFFFFFFF)
+                    replace_least(heap, np.int64(score) << 32 | ~(first + column) & 0xFFFFFFFF)
                     least = max(least, np.int32(heap[0] >> 32))
 
 

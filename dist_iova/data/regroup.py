@@ -1,0 +1,63 @@
+"""A store seen with some of its held-out events in the training part. Its files and its hash stay as they are."""
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dist_iova.data.continuing import earlier_parts
+from dist_iova.data.matrix import PARTS, TEST, TRAIN, VALIDATION, Matrix, Parts
+from dist_iova.data.pieces import from_rows
+from dist_iova.data.store import Store, counts_of
+
+Places = NDArray[np.int64]  # in a matrix's `indices`
+
+_USERS_AT_ONCE = 1 << 14
+
+
+def places_of(matrix: Matrix, parts: Parts) -> Places:
+    lengths = matrix.lengths(parts)
+    starts = matrix.offsets[parts.start : -1 : PARTS] - (lengths.cumsum() - lengths)
+    return np.repeat(starts, lengths) + np.arange(lengths.sum())
+
+
+def trained_on_in(earlier: Store, store: Store) -> Places:
+    """The held-out events of `store` that are, by their ids, in the training part of `earlier`."""
+    matrix, found = store.matrix, []
+    for part in (VALIDATION, TEST):
+        places = places_of(matrix, part)
+        events = from_rows(matrix.lengths(part), matrix.indices[places], np.ones(len(places), bool), matrix.items)
+        found.append(places[earlier_parts(earlier, events, store.user_ids, store.item_ids) == TRAIN.start])
+    return np.concatenate(found)
+
+
+def with_training(store: Store, moved: Places) -> Store:
+    return _viewed(store, _moved(store.matrix, moved)) if len(moved) else store
+
+
+def whole_input(store: Store) -> Store:
+    """Every user and event is trained on, but for the events of a `--test` file."""
+    held_out = Parts(VALIDATION.start, TEST.stop) if store.unreachable is None else VALIDATION
+    return _viewed(store, replace(_moved(store.matrix, places_of(store.matrix, held_out)), trained=None))
+
+
+def _viewed(store: Store, matrix: Matrix) -> Store:
+    view = replace(store, summary=store.summary | counts_of(matrix))
+    vars(view)["matrix"] = matrix  # what the property would have cached
+    return view
+
+
+def _moved(matrix: Matrix, places: Places) -> Matrix:
+    moves, sizes = np.zeros(len(matrix.indices), bool), np.diff(matrix.offsets)
+    moves[places] = True
+    indices, ratings = np.empty_like(matrix.indices), None if matrix.ratings is None else np.empty_like(matrix.ratings)
+    for first in range(0, len(sizes), PARTS * _USERS_AT_ONCE):
+        piece = sizes[first : first + PARTS * _USERS_AT_ONCE]
+        events = slice(matrix.offsets[first], matrix.offsets[first + len(piece)])
+        part = np.repeat(np.arange(len(piece)), piece)
+        part -= part % PARTS * moves[events]
+        order = np.argsort(part << 32 | matrix.indices[events], kind="stable")  # each part's items rise again
+        piece[:], indices[events] = np.bincount(part, minlength=len(piece)), matrix.indices[events][order]
+        if ratings is not None and matrix.ratings is not None:
+            ratings[events] = matrix.ratings[events][order]
+    return replace(matrix, offsets=np.append(0, sizes.cumsum()), indices=indices, ratings=ratings)

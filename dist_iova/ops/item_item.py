@@ -1,0 +1,73 @@
+"""A sparse item-item layer: each item is a ridge regression on its nearest items.
+
+A neighbour's penalty grows with its rank, so the far ones matter little and their number is not a delicate setting.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from dist_iova.data.rows import Rows
+from dist_iova.ops.layers import Catalogue, Table
+
+SHRINK = 10.0  # added to the product of two items' norms, so that one shared user does not make them near
+KEPT = 64  # of an item's weights, the largest in size; the rest would cost time in every list
+LONGEST_ROW = 2000  # a row costs its length squared, so a longer one is thinned evenly
+GRAM_VALUES_AT_ONCE = 1 << 27
+_SOLVED_VALUES_AT_ONCE = 1 << 21
+
+Split = Callable[[int, Callable[[slice], Tensor], int], Tensor]
+
+
+class ItemItem(nn.Module):
+    def __init__(self, catalogue: Catalogue, neighbours: int) -> None:
+        super().__init__()
+        self.catalogue, self.width = catalogue, neighbours
+        self.neighbours = Table(catalogue, min(neighbours, KEPT), dtype=torch.int32)  # -1 where an item has too few
+        self.weights = Table(catalogue, min(neighbours, KEPT))
+
+    def fit(self, rows: Rows, penalty: float, split: Split) -> None:
+        """Counts are made on the host. `split` shares the items among the workers."""
+        from dist_iova.ops.cpu.neighbours import Gram
+
+        rows, device = _thinned(Rows(rows.items.cpu(), rows.spans.cpu())), self.catalogue.device
+        # Long rows hold most of the pairs, but each user counts once in a metric.
+        weights = rows.lengths.clamp(min=1).double().rsqrt()
+        gram = Gram(rows, (weights * len(rows.items) / (weights * rows.lengths).sum()).float(), self.catalogue.items)
+        ridge = penalty * (torch.arange(self.width, device=device) + 8) / 16
+
+        def regress(items: slice) -> Tensor:
+            found, shared = gram.nearest(items, self.width, SHRINK)
+            solved, height = shared.to(device), max(_SOLVED_VALUES_AT_ONCE // self.width**2, 1)
+            for squares, sides in zip(gram.among(found).split(height), solved.split(height), strict=True):
+                squares = squares.to(device)
+                squares.diagonal(dim1=1, dim2=2).add_(ridge)
+                sides.copy_(torch.cholesky_solve(sides[..., None], torch.linalg.cholesky(squares.mT))[..., 0])
+            largest = solved.abs().argsort(dim=1, descending=True, stable=True)[:, :KEPT]
+            return torch.stack([found.to(device).gather(1, largest), solved.gather(1, largest).view(torch.int32)], 1)
+
+        found, solved = split(self.catalogue.items, regress, max(GRAM_VALUES_AT_ONCE // self.width**2, 1)).unbind(1)
+        self.neighbours.fill(found)
+        self.weights.fill(solved.view(torch.float32))
+        vars(self).pop("_by_source", None)
+
+    def forward(self, history: Rows) -> Tensor:
+        """The rows' scores for the items held, padding included."""
+        return self.catalogue.ops.sparse_product(history, self._by_source, len(self.weights.padded))
+
+    @cached_property
+    def _by_source(self) -> Rows:
+        neighbours = self.neighbours.values
+        return Rows.of_table(neighbours, self.weights.values, neighbours >= 0).transposed(self.catalogue.items)
+
+
+def _thinned(rows: Rows) -> Rows:
+    if rows.lengths.max() <= LONGEST_ROW:
+        return rows
+    kept = torch.ones_like(rows.items, dtype=torch.bool)
+    for _, start, stop in rows.spans[rows.lengths > LONGEST_ROW].tolist():
+        kept[start:stop] = False
+        kept[start + torch.arange(LONGEST_ROW) * (stop - start) // LONGEST_ROW] = True
+    return Rows.of_lengths(rows.items[kept], rows.lengths.clamp(max=LONGEST_ROW))

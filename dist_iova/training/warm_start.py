@@ -1,0 +1,71 @@
+"""What a run takes from the one that it starts from: its settings, and the knowledge of which events it has seen."""
+
+import logging
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from dist_iova import models
+from dist_iova.config import Config, flatten, override
+from dist_iova.data.ids import positions
+from dist_iova.data.matrix import VALIDATION
+from dist_iova.data.regroup import Places, places_of, trained_on_in
+from dist_iova.data.store import Store
+from dist_iova.errors import InputError
+from dist_iova.models.base import Trained
+from dist_iova.runs.folder import RunFolder
+from dist_iova.training.resolve import resolve_training
+
+log = logging.getLogger(__name__)
+
+_INHERITED = "model.", "train.batch_size", "train.metric", "train.seed", "train.head", "train.negatives"
+_SHORTER = 5  # times, than a fresh run
+_LEAST_PATIENCE = 3
+
+
+def warm_config(run: RunFolder, store: Store, changes: Mapping[str, Any]) -> Config:
+    """The earlier run's model and way of training, with `changes`."""
+    name = run.config["model"]["name"]
+    if changes.get("model.name", name) != name:
+        raise InputError(f"The model is {changes['model.name']!r}, but {run.path} holds {name!r}. Leave --model out.")
+    if positions(store.item_ids, run.item_ids).max() < 0:
+        raise InputError(
+            f"No item of {store.path} (such as {store.item_ids[0].as_py()!r}) is in {run.path} (such as "
+            f"{run.item_ids[0].as_py()!r}). Check the item column, or train without --warm-start."
+        )
+    inherited = {key: value for key, value in flatten(run.config) if key.startswith(_INHERITED)}
+    return models.configure(inherited | ({} if store.summary["validation"] else run.chosen_settings()) | dict(changes))
+
+
+def shortened(config: Config, summary: dict[str, Any]) -> Config:
+    """Its `auto` epochs and patience, for weights that start near their best."""
+    if not issubclass(models.find(config.model.name), Trained):
+        return config
+    given = config.train
+    usual = resolve_training(override(config, {"train.kernels": "auto"}), summary, torch.device("cpu")).train
+    changes = {}
+    if given.patience == "auto":
+        changes["train.patience"] = max(int(usual.patience) // _SHORTER, _LEAST_PATIENCE)
+    if given.epochs == "auto" and not summary["validation"]:
+        changes["train.epochs"] = math.ceil(int(usual.epochs) / _SHORTER)
+    return override(config, changes)
+
+
+def seen_already(run: RunFolder, store: Store) -> tuple[Places, bool]:
+    """The held-out events of `store` that `run` was trained on, and whether that is certain to be all of them.
+
+    Where it is not, validation could only mislead, so all of its events are given.
+    """
+    carries = models.find(run.config["model"]["name"]).carries_over
+    if not carries or not store.summary["validation"] + store.summary["test"]:
+        return np.zeros(0, np.int64), True
+    try:
+        earlier = run.as_trained(store if store.hash == run.data["hash"] else run.training_store())
+    except InputError:
+        earlier = None
+    if earlier is None or not run.clean:
+        return places_of(store.matrix, VALIDATION), False
+    return trained_on_in(earlier, store), True
