@@ -50,7 +50,7 @@ class Factors(NamedTuple):
 
 
 class Dial(NamedTuple):
-    """A setting that only scoring reads. After each epoch, validation may move it to the next of its `values`."""
+    """A setting that only scoring reads. Every few epochs, it is moved along `values` while validation improves."""
 
     name: str
     value: Tensor  # one of the model's buffers

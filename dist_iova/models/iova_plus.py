@@ -1,7 +1,8 @@
 """The default model: IOVA-CF with averaged weights, mixed with a sparse item-item regression.
 
 The autoencoder learns broad tastes. The regression learns what a few hundred latent dimensions cannot hold, such as
-that a sequel follows its original. Both estimate the probability of an event, so they mix without rescaling.
+that a sequel follows its original. Both estimate the probability of an event, so they mix without rescaling. Where
+histories are short the autoencoder's probabilities are small and flat, and their square root mixes better.
 """
 
 from typing import Annotated, Any, Literal
@@ -22,8 +23,10 @@ from dist_iova.ops.interface import Ranking
 from dist_iova.ops.item_item import GRAM_VALUES_AT_ONCE, ItemItem
 from dist_iova.ops.layers import Catalogue, Ranker
 
-_SHARES, _USUAL_SHARE = (1 / 9, 1 / 5, 1 / 3, 1 / 2, 2 / 3, 4 / 5), 1 / 3
-_LONG_HISTORY = 50  # events a user, from which a deep encoder validates better than a linear one
+_SHARES = tuple(tenths / 10 for tenths in range(1, 10))
+_LONG_HISTORY = 50  # events a user
+_FOR_LONG_HISTORIES = {"depth": 3, "power": 1.0, "share": 0.5}
+_FOR_SHORT_HISTORIES = {"depth": 0, "power": 0.5, "share": 0.3}
 _SAMPLED_FROM = 1 << 15  # items
 _ROWS_AT_LEAST = 64  # of a product with the head, which would else wait on memory
 
@@ -38,7 +41,8 @@ class IovaPlusSettings(IovaSettings):
     averaged_epochs: PositiveInt = 3
     neighbours: PositiveInt | Auto = "auto"
     penalty: PositiveFloat | Auto = "auto"
-    share: Annotated[float, Field(ge=0, le=1)] | Auto = "auto"  # of the autoencoder in a score
+    power: PositiveFloat | Auto = "auto"  # of the autoencoder's probability in a score
+    share: Annotated[float, Field(ge=0, le=1)] | Auto = "auto"  # of that term
 
 
 class IovaPlus(Iova):
@@ -50,13 +54,17 @@ class IovaPlus(Iova):
 
     def __init__(self, settings: IovaPlusSettings, catalogue: Catalogue) -> None:
         self._mean_length = catalogue.events / catalogue.training_users
-        deep = self._mean_length >= _LONG_HISTORY and not settings.encoder_layers
-        self._depth = 3 * deep if settings.depth == "auto" else settings.depth
+        usual = _FOR_LONG_HISTORIES if self._mean_length >= _LONG_HISTORY else _FOR_SHORT_HISTORIES
+        usual = usual | ({"depth": 0} if settings.encoder_layers else {})
+        depth, self._power, share = (
+            usual[name] if (given := getattr(settings, name)) == "auto" else given for name in usual
+        )
+        self._depth = int(depth)
         super().__init__(settings, catalogue)
         self.averaged = self.new_autoencoder().requires_grad_(False)
         neighbours = _usual_neighbours(catalogue) if settings.neighbours == "auto" else settings.neighbours
         self.item_item, self.ranker = ItemItem(catalogue, min(neighbours, catalogue.items)), Ranker(catalogue)
-        self.register_buffer("share", torch.tensor(_USUAL_SHARE if settings.share == "auto" else settings.share))
+        self.register_buffer("share", torch.tensor(float(share)))
         self.register_buffer("epochs_seen", torch.zeros((), dtype=torch.int64))
 
     def new_autoencoder(self) -> Autoencoder:
@@ -77,7 +85,7 @@ class IovaPlus(Iova):
         return {"head": "sampled"} if self.catalogue.items >= _SAMPLED_FROM else {}
 
     def shaping_settings(self) -> dict[str, Any]:
-        return {"depth": self._depth}
+        return {"depth": self._depth, "power": self._power}
 
     def scratch_values(self, rows: int) -> int:
         catalogue = self.catalogue
@@ -110,7 +118,7 @@ class IovaPlus(Iova):
 
         def scores(rows: slice) -> Tensor:
             broad = self.ops.product(hidden[rows], head.weight.padded).add_(head.bias.padded).sigmoid_()
-            return self.item_item(history.take(rows)).lerp_(broad, self.share)
+            return self.item_item(history.take(rows)).lerp_(broad.pow_(self._power), self.share)
 
         return self.ranker.top_k(scores, seen, k, 1, _ROWS_AT_LEAST)
 

@@ -38,7 +38,7 @@ from dist_iova.training.stepper import Stepper
 
 EVALUATION, SAVING = "evaluation", "saving"
 _FRESH = Origin()
-DIAL_FREELY_UNTIL = 8  # epochs. A try costs a second validation, so later ones come every third epoch
+EPOCHS_A_DIALLING = 4  # each costs two or more validations
 
 
 class Trainer:
@@ -163,14 +163,13 @@ class Trainer:
         scores, dial = self._scores(), self.model.dial
         if dial is None:
             return scores
-        # One step along the dial, up and down in turn, is kept if it validates better.
-        place = min(range(len(dial.values)), key=lambda place: abs(dial.values[place] - float(dial.value)))
-        epoch = self.standing.epochs
-        other = place + (1 if epoch % 2 else -1)
-        if other in range(len(dial.values)) and (epoch <= DIAL_FREELY_UNTIL or epoch % 3 == 0):
-            dial.value.fill_(dial.values[other])
-            if self._merit(tried := self._scores()) > self._merit(scores):
-                scores, place = tried, other
+        place = start = min(range(len(dial.values)), key=lambda place: abs(dial.values[place] - float(dial.value)))
+        for step in (1, -1) if self.standing.epochs % EPOCHS_A_DIALLING == 0 else ():
+            while (place - start) * step >= 0 and place + step in range(len(dial.values)):
+                dial.value.fill_(dial.values[place + step])
+                if self._merit(tried := self._scores()) <= self._merit(scores):
+                    break
+                scores, place = tried, place + step
         dial.value.fill_(dial.values[place])
         return scores | {f"{SOLVE}/{dial.name}": dial.values[place]}
 
