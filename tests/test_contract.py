@@ -14,7 +14,6 @@ import torch
 
 import dist_iova
 from dist_iova import models
-from dist_iova.api.serving import export
 from dist_iova.data.matrix import EVERYTHING, Matrix
 from dist_iova.data.store import Store
 from dist_iova.data.synthetic import planted_tastes
@@ -234,9 +233,9 @@ def test_exported_vectors_give_the_scores_or_say_that_they_do_not(name, runs, tm
     out = tmp_path / "export"
     if name in WITHOUT_VECTORS:
         with pytest.raises(dist_iova.InputError, match=f"{name} has no vectors"):
-            export(runs[name], out, only="items")
+            dist_iova.export(runs[name], out, only="items")
         return
-    manifest = export(runs[name], out, only=["items", "users"])
+    manifest = dist_iova.export(runs[name], out, only=["items", "users"])
     users, items = (pq.read_table(out / f"{side}.parquet") for side in ("users", "items"))
     assert (users["user"].to_pylist(), items["item"].to_pylist()) == ([*range(USERS)], [*range(ITEMS)])
     assert users["vector"].type == items["vector"].type == pa.list_(pa.float32(), manifest["dimensions"])
@@ -254,16 +253,16 @@ def padded(histories):
 def test_the_traced_model_gives_the_scores_or_onnx_is_clearly_refused(name, runs, tmp_path):
     if name in WITHOUT_ONNX:
         with pytest.raises(dist_iova.InputError, match=f"{name} .*cannot .*ONNX"):
-            export(runs[name], tmp_path / "export", only="onnx")
+            dist_iova.export(runs[name], tmp_path / "export", only="onnx")
         assert not list(tmp_path.iterdir())
         return
     wanted = scores_of(dist_iova.load(runs[name]).recommend(HISTORIES, ITEMS, repeats=True))
     np.testing.assert_allclose(Scorer(runs[name])(torch.from_numpy(padded(HISTORIES))), wanted, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["iova", "enmf"])  # a network and a solver, because an export takes seconds
+@pytest.mark.parametrize("name", ["iova-plus", "enmf"])  # every traced operation; an export takes seconds
 def test_onnxruntime_gives_the_scores(name, runs, tmp_path):
-    export(runs[name], tmp_path)
+    dist_iova.export(runs[name], tmp_path)
     session, loaded = onnxruntime.InferenceSession(tmp_path / "model.onnx"), dist_iova.load(runs[name])
     assert json.loads((tmp_path / "item_ids.json").read_text()) == [str(item) for item in range(ITEMS)]
     assert b"dist_iova/" not in (tmp_path / "model.onnx").read_bytes()  # no path of this machine
@@ -285,7 +284,7 @@ def test_a_model_that_escapes_the_filters_or_the_tracer_is_refused(runs, tmp_pat
     with pytest.raises(dist_iova.InputError, match="--deny cannot hold"):
         dist_iova.recommend(runs["mult-dae"], tmp_path / "lists.csv", ITEMS, deny=[0])
     with pytest.raises(dist_iova.InputError, match="traced scores differ"):
-        export(runs["mult-dae"], tmp_path / "export")
+        dist_iova.export(runs["mult-dae"], tmp_path / "export")
     assert not list(tmp_path.iterdir())
 
 

@@ -7,7 +7,6 @@ import shutil
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -22,13 +21,12 @@ from typer.testing import CliRunner
 
 import dist_iova
 from dist_iova import cli
-from dist_iova.api.serving import similar
 from dist_iova.data.matrix import EVERYTHING, TRAIN
 from dist_iova.inference import audience
 from dist_iova.inference.id_lists import IdIndex
 from dist_iova.inference.lists import spelt_for, write_tables
 from dist_iova.runs.folder import RunFolder
-from helpers import SMALL, events, isolated
+from helpers import SMALL, events, isolated, weights_of
 
 UNESCAPE = r"^'(?='*[=+\-@\t\r])"  # as docs/recommending.md gives it
 IOVA = SMALL | {"model.name": "iova"}
@@ -126,14 +124,15 @@ def test_a_run_without_counts_takes_them_from_its_store_or_else_asks_the_model(s
 
 
 def test_lists_come_from_the_refit_and_evaluation_does_not(store, tmp_path):
-    outer = dist_iova.train(store, tmp_path / "run", model="bpr", settings={"train.epochs": 1}, quiet=True)
-    metrics, before = dist_iova.evaluate(outer), written(outer, tmp_path / "before.parquet", 3)[0]
-    inner = dist_iova.train(store, tmp_path / "inner", model="bpr", settings={"train.epochs": 3}, quiet=True)
-    wanted, neighbours = written(inner, tmp_path / "inner.parquet", 3)[0], dist_iova.load(inner).similar(users=True)
-    replace(inner, path=inner.path.rename(outer.path / "refit"), data=inner.data | {"hash": "its own"}).finish()
-    assert written(outer, tmp_path / "after.parquet", 3)[0] == wanted != before
-    assert dist_iova.load(outer).similar(users=True) == neighbours
-    assert dist_iova.evaluate(outer) == metrics
+    """bpr would refuse the store if it were taken for another than its own."""
+    run = dist_iova.train(store, tmp_path / "run", model="bpr", settings={"train.epochs": 1}, refit=True, quiet=True)
+    plain = shutil.copytree(run.path, tmp_path / "plain", ignore=shutil.ignore_patterns("refit"))
+    weights = weights_of(run.path / "refit")
+    scores = weights["users.values"] @ weights["head.weight.values"].T + weights["head.bias.values"]
+    best = written(run, tmp_path / "lists.parquet", 1, repeats=True)[0]
+    assert best["score"].to_pylist() == pytest.approx(scores.amax(1).tolist(), abs=1e-5)
+    assert dist_iova.load(run).similar([0], users=True) != dist_iova.load(plain).similar([0], users=True)
+    assert dist_iova.evaluate(run) == dist_iova.evaluate(plain)
 
 
 def test_users_are_served_alike_in_pieces(run, tmp_path, monkeypatch):
@@ -324,7 +323,7 @@ def test_a_spreadsheet_runs_no_id_and_the_escape_can_be_undone(tmp_path):
     assert {cell for cell in cells if cell[0] in "=+-@"} == {"-7"}
     assert {re.sub(UNESCAPE, "", cell) for cell in cells} == set(ids)
     assert set(written(run, tmp_path / "lists.parquet", 9)[0]["item"].to_pylist()) == set(ids)
-    similar(run, tmp_path / "similar.csv")
+    dist_iova.similar(run, tmp_path / "similar.csv")
     with (tmp_path / "similar.csv").open(newline="") as file:
         assert {row[column] for row in csv.DictReader(file) for column in ("item", "similar")} == cells
 

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from dist_iova.api import serving as api
+from dist_iova import api
 from dist_iova.cli.common import AsJson, Device, Layout, Run, Workers, given, show
 from dist_iova.cli.reading import Column, Encoding, Format, Header, MinRating, Separator, Trim
 from dist_iova.errors import InputError

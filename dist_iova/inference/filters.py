@@ -12,7 +12,7 @@ from dist_iova.data.matrix import EVERYTHING, Parts
 from dist_iova.errors import InputError
 from dist_iova.inference.id_lists import IdIndex
 from dist_iova.models.base import Model
-from dist_iova.ops.layers import Head, Ranker
+from dist_iova.ops.layers import Head, Ranker, Table
 
 
 class Filters(NamedTuple):
@@ -48,8 +48,9 @@ class Filters(NamedTuple):
         if self.hidden is None:
             yield
             return
-        biases = [part.bias for part in model.modules() if isinstance(part, Head)]
-        biases += [part for part in model.modules() if isinstance(part, Ranker)]
+        # Where a Ranker makes the lists, a head may feed a normaliser, and must stay as it is.
+        biases: list[Table] = [part for part in model.modules() if isinstance(part, Ranker)]
+        biases = biases or [part.bias for part in model.modules() if isinstance(part, Head)]
         true, held = [bias.padded for bias in biases], model.catalogue.held
         mine = torch.from_numpy(np.flatnonzero(self.hidden[held.start : held.stop])).to(model.catalogue.device)
         try:
@@ -64,6 +65,6 @@ class Filters(NamedTuple):
         """A user's own model may rank by a bias that `applied_to` cannot find."""
         if self.hidden is not None and self.hidden[items[items >= 0]].any():
             raise InputError(
-                f"The model {model.settings.name} ranks by neither a Head nor a Ranker, so --allow and --deny cannot "
-                "hold. Let its `lists` use one of them."
+                f"The model {model.settings.name} lists items that were hidden, so --allow and --deny cannot hold. "
+                "Let its `lists` rank with its Ranker or, if it has none, with its Head."
             )

@@ -70,7 +70,7 @@ def _sums(size: int, places: Tensor, terms: Tensor) -> Tensor:
     return terms.new_zeros(size).scatter_add(0, places, terms)
 
 
-def _all_at_once(ranker: Ranker, scores: Callable[[slice], Tensor], seen: Rows, k: int, *_: int) -> Ranking:
+def _all_at_once(ranker: Ranker, scores: Callable[[slice], Tensor], seen: Rows, k: int, *_: int, **__: int) -> Ranking:
     """A loop over pieces of the batch would fix its size."""
     return ranker.catalogue.ops.best_of(scores(slice(None)), ranker.padded, seen, k)
 
