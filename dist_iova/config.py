@@ -142,16 +142,20 @@ def shipped_recipes() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
+def read_yaml(path: Path) -> Any:
+    try:
+        return yaml.safe_load(path.read_bytes())
+    except (yaml.YAMLError, OSError) as error:
+        raise InputError(f"{path} is not readable YAML: {' '.join(str(error).split())}") from None
+
+
 def read_recipe(name: str | os.PathLike[str]) -> dict[str, Any]:
     """The overrides in a YAML file, or in the shipped recipe of that name, as dotted keys."""
     recipes = shipped_recipes()
     path = Path(name) if Path(name).is_file() else recipes.get(str(name))
     if path is None:
         raise InputError(f"--config {name} is not a file. Give a YAML file, or one of: {', '.join(recipes)}.")
-    try:
-        tree = yaml.safe_load(path.read_bytes()) or {}
-    except (yaml.YAMLError, OSError) as error:
-        raise InputError(f"{path} is not readable YAML: {' '.join(str(error).split())}") from None
+    tree = read_yaml(path) or {}
     if not isinstance(tree, dict):
         raise InputError(
             f"{path} holds a {type(tree).__name__}. Write settings by section, such as `train: {{epochs: 50}}`."

@@ -77,7 +77,8 @@ def course(run):
 def distance(found, wanted):
     """The greatest ‖found − wanted‖ / ‖wanted‖ over the tensors of two sets of weights."""
     assert found.keys() == wanted.keys()
-    return max(float((found[name] - wanted[name]).norm() / wanted[name].norm().clamp(min=1e-12)) for name in wanted)
+    pairs = ((found[name].double(), wanted[name].double()) for name in wanted)
+    return max(float((one - other).norm() / other.norm().clamp(min=1e-12)) for one, other in pairs)
 
 
 class LargestTensor(TorchDispatchMode):

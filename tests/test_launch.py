@@ -87,7 +87,7 @@ def test_submitted_words_reach_the_command_unchanged(shell, monkeypatch):
 def test_only_the_package_and_its_recipes_are_uploaded(tmp_path):
     from ray._private.runtime_env.packaging import create_package
 
-    wanted = {"dist_iova/cli/__init__.py", "dist_iova/data/store.py", "dist_iova/runs/folder.py", "conf/mine.yaml"}
+    wanted = {"dist_iova/cli/__init__.py", "dist_iova/data/store.py", "launch/nightly.py", "conf/mine.yaml"}
     unwanted = {
         "tests/a.py",
         "docs/a.md",

@@ -3,7 +3,7 @@
 KL(q(z|x) ‖ q(z)) = KL₀ − E log q(z) / N(z; 0, I), and a discriminator T estimates that log-ratio.
 """
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -44,7 +44,7 @@ VARIANTS: dict[str, dict[str, Any]] = {  # the paper's six, as changes to the de
 
 
 class Iova(Vae):
-    Settings = IovaSettings
+    Settings: ClassVar[type[IovaSettings]] = IovaSettings
     settings: IovaSettings
 
     def __init__(self, settings: IovaSettings, catalogue: Catalogue) -> None:
@@ -71,13 +71,18 @@ class Iova(Vae):
         kl0, figures = super().divergence(batch, posterior, z, carry)
         if not self.settings.implicit_prior:
             return kl0, figures
-        mean_t = self.divergence_mean(batch, self.discriminator(z)[:, 0])
+        mean_t = self.divergence_mean(batch, self.log_ratio(z))
         return kl0 - mean_t, {**figures, "mean_t": mean_t}
 
-    def classification(self, batch: Batch, carry: Carry) -> Figures:
-        """Tell posterior samples from standard normal ones. The batch's posteriors are reused with fresh noise."""
+    def log_ratio(self, z: Tensor) -> Tensor:
+        return self.discriminator(z)[:, 0]
+
+    def samples(self, batch: Batch, carry: Carry) -> tuple[Tensor, Tensor]:
+        """Of the batch's posteriors, which are reused with fresh noise, and of the standard normal."""
         noise, standard = batch.normal("z", 2 * self.settings.latent).chunk(2, 1)
-        z = torch.cat([carry["mean"].addcmul(carry["deviation"], noise), standard])
-        on_posterior, on_standard = self.discriminator(z).tensor_split(2)
+        return carry["mean"].addcmul(carry["deviation"], noise), standard
+
+    def classification(self, batch: Batch, carry: Carry) -> Figures:
+        on_posterior, on_standard = self.discriminator(torch.cat(self.samples(batch, carry))).tensor_split(2)
         wrongness = torch.cat([-on_posterior, on_standard])
         return {"loss": batch.mean(F.softplus(wrongness)), "accuracy": batch.mean(wrongness < 0) / 2}

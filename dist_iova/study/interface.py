@@ -48,11 +48,11 @@ def tune(
     The search starts from the recipe `config`, and leaves `settings` as they are given. `space` (or a YAML file of
     it) adds to the model's own, such as `{"model.beta": {"low": 0.1, "high": 1}, "model.latent": [64, 128]}`.
     """
-    from dist_iova.config import flatten, gather_changes
+    from dist_iova.config import flatten, gather_changes, read_yaml
     from dist_iova.data.store import Store
     from dist_iova.study.search import Search
     from dist_iova.study.tuning import Tuner, write_recipe
-    from dist_iova.study.typed_yaml import checked, read_yaml
+    from dist_iova.study.typed_yaml import checked
 
     path = locate(out)
     require_vacant(path, folder=False)

@@ -13,11 +13,11 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from dist_iova import models
-from dist_iova.config import CUTOFFS, Section, Seed, flatten, gather_changes, shipped_recipes
+from dist_iova.config import CUTOFFS, Section, Seed, flatten, gather_changes, read_yaml, shipped_recipes
 from dist_iova.errors import InputError
 from dist_iova.evaluation.metrics import USER_METRICS
 from dist_iova.study.search import Search
-from dist_iova.study.typed_yaml import checked, read_yaml
+from dist_iova.study.typed_yaml import checked
 
 NO_RANDOMNESS = "pop", "item-knn", "user-knn", "ease"
 _OF_THE_MACHINE = {"device", "kernels", "stream"}

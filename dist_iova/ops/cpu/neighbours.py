@@ -15,7 +15,7 @@ Graph = tuple[Array, Array, Array, Array, Array]
 
 
 @helper
-def _gram_row(graph: Graph, item: int, totals: Array, touched: Array) -> int:
+def _gram_row(graph: Graph, item: int, totals: Array, touched: Array) -> np.int64:
     """Add it to `totals`, which were zero, and list its entries in `touched`. Returns how many there are."""
     items, user_spans, users, item_spans, weights = graph
     count = np.uint64(0)
