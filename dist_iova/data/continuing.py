@@ -21,8 +21,8 @@ def earlier_parts(store: Store, matrix: sp.csr_array, user_ids: pa.Array, item_i
     """For each entry of `matrix`, whose rows are sorted, its part in `store`, or NEW."""
     old, parts = replace(store.matrix, ratings=None), np.full(matrix.nnz, NEW, np.int8)
     old_user, new_item = positions(user_ids, store.user_ids), positions(store.item_ids, item_ids)
-    for role, places in (("user", old_user), ("item", new_item)):
-        if places.max() < 0:
+    for role, matches in (("user", old_user), ("item", new_item)):
+        if matches.max() < 0:
             log.warning("No %s of this log is in %s. Check that their ids are written alike.", role, store.path)
     for piece in pieces(matrix, "Matching the earlier store"):
         known = np.flatnonzero(old_user[piece.users] >= 0)

@@ -73,7 +73,8 @@ class _Reader:
     def __init__(self, database: duckdb.DuckDBPyConnection, chooser: ColumnChooser, scratch: Path, name: str) -> None:
         self.database, self.chooser, self.scratch, self.name = database, chooser, scratch, name
         self.layout: Layout = {}
-        self.exact, self.rows, self.done = True, 0, 0.0
+        self.exact, self.rows = True, 0
+        self.done, self.share = 0.0, 0.0  # of all the reading: what is behind, and what the present file stands for
         self.id_types: dict[str, set[str]] = {role: set() for role in _ID_ROLES}
         self.numbered = set(_ID_ROLES)  # those whose ids are all integers so far
         self.times = ["whole", "fraction"] if chooser.timed else []
@@ -87,26 +88,26 @@ class _Reader:
         return max(self.database.query_progress(), 0) / 100
 
     def read(self, sources: Sequence[Any]) -> None:
-        self.share = 1 / len(sources)  # of the file that is being read
         with showing("Reading", lambda: self.done + self.share * self._query_share()):
             for number, given in enumerate(sources):
-                self.done, before = number / len(sources), self.rows
+                self.done, self.share, before = number / len(sources), 1 / len(sources), self.rows
                 if is_address(given):
-                    self._read_files(given, 1 / len(sources))
+                    self._read_files(given)
                 else:
                     with explained(describe(given)):
                         self._add(open_table(self.database, given, self.chooser), describe(given))
                 if self.rows == before:
                     raise NoEventsError(f"{describe(given)} has no events. Give a log with a row for each event.")
 
-    def _read_files(self, address: Address, share: float) -> None:
+    def _read_files(self, address: Address) -> None:
         widths: dict[int, str] = {}
         with listed(address) as files:
-            self.share = share / len(files)
+            self.share /= len(files)
             for entry in files:
                 with here(entry) as members:
+                    harmless = [NoEventsError] if len(files) * len(members) > 1 else []
                     for file in members:
-                        with explained(file.name), suppress(*[NoEventsError] * (len(files) * len(members) > 1)):
+                        with explained(file.name), suppress(*harmless):
                             source = open_file(self.database, file, self.chooser, self.scratch)
                             if source.width:
                                 _require_one_width(widths, source.width, file.name)
@@ -165,7 +166,7 @@ class _Reader:
         return Log(matrix, user_ids, item_ids, dropped | {"duplicate": kept - matrix.nnz}, self.layout, times)
 
     def _require_one_clock(self) -> None:
-        """Seconds beside milliseconds, or dates beside either, would put a file's events in the wrong age."""
+        """Seconds beside milliseconds, or dates beside either, would be put in the wrong order."""
         sizes = "SELECT dated, floor(log10(greatest(whole, 1))), min(whole) FROM events WHERE whole IS NOT NULL"
         found = self.database.execute(f"{sizes} GROUP BY ALL ORDER BY 2").fetchall()
         numbers = [(digits, time) for dated, digits, time in found if not dated]
@@ -206,7 +207,7 @@ class _Reader:
         query = f"""
             SELECT {", ".join(columns)} FROM events JOIN users ON events.user = users.id JOIN items ON item = items.id
             WHERE liked {"AND whole IS NOT NULL" if self.times else ""} ORDER BY pair"""
-        with showing("Sorting", lambda: done / rows if done else self._query_share()):
+        with showing("Sorting", lambda: max(done / max(rows, 1), self._query_share())):
             for piece in _whole_users(self.database.sql(query).to_arrow_reader(_ROWS_AT_ONCE)):
                 firsts = np.flatnonzero(np.diff(piece["pair"], prepend=-1))
                 pairs, place = piece["pair"][firsts], slice(done, done + len(firsts))
