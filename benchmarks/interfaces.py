@@ -70,7 +70,7 @@ def main() -> None:
         wide = dist_iova.train(
             folders[2] / "data", Path(scratch, "wide"), model="mult-vae", settings={"train.epochs": 1}, quiet=True
         )
-        for name, run in (("iova", folders[2] / "run"), ("mult-vae", wide.path)):
+        for name, run in (("iova-plus", folders[2] / "run"), ("mult-vae", wide.path)):
             request = partial(dist_iova.load(run, device="cpu").recommend, [list(range(0, 1000, 20))], 100)
             times = 1000 * np.array([seconds(request) for _ in range(500)])
             print(

@@ -1,4 +1,4 @@
-"""The peers' half of versus_peers.py. It runs in their environment, beside split/, and prints its figures as JSON."""
+"""The peers' half of versus_*.py. It runs in their environment, beside split/, and prints its figures as JSON."""
 
 import json
 import os
@@ -20,7 +20,7 @@ _RECBOLE = {
 }
 
 
-def recbole(name: str, settings: dict[str, Any]) -> tuple[float, float]:
+def recbole(name: str, settings: dict[str, Any]) -> tuple[float, float | None]:
     """Seconds for the faster of two epochs or, for a closed form, to build it; and to score the test split."""
     from recbole.config import Config
     from recbole.data import create_dataset, data_preparation
@@ -39,6 +39,8 @@ def recbole(name: str, settings: dict[str, Any]) -> tuple[float, float]:
             start = time.perf_counter()
             trainer._train_epoch(train, epoch)
             times.append(time.perf_counter() - start)
+    if not config["benchmark_filename"]:  # the log is not split
+        return min(times), None
     scoring = timeit.repeat(
         lambda: trainer.evaluate(test, load_best_model=False), number=1, repeat=1 + (name != "NeuMF")
     )

@@ -1,5 +1,5 @@
 # The image of rayjob.yaml and cluster.yaml. From the checkout's root:
-#   docker build -f launch/Dockerfile -t REGISTRY/dist-iova:0.1.0 .
+#   docker build -f launch/Dockerfile -t REGISTRY/dist-iova:0.2.0 .
 # torch's wheels bring the CUDA libraries, and this base has the Python headers that Triton needs.
 FROM python:3.11-slim-bookworm
 

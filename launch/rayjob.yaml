@@ -23,7 +23,7 @@ spec:
         spec:
           containers:
             - name: head
-              image: &image REGISTRY/dist-iova:0.1.0
+              image: &image REGISTRY/dist-iova:0.2.0
               envFrom: &keys
                 - secretRef:
                     name: dist-iova

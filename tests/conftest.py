@@ -1,10 +1,13 @@
+import logging
 import os
+import sys
 
 import pytest
 import torch
 from hypothesis import settings
 
 import dist_iova
+from dist_iova import cli
 from dist_iova.data.synthetic import planted_tastes
 from helpers import SMALL
 
@@ -38,3 +41,18 @@ def store(tmp_path_factory):
 @pytest.fixture(scope="session")
 def run(store, tmp_path_factory):
     return dist_iova.train(store, tmp_path_factory.mktemp("run"), settings=SMALL, quiet=True)
+
+
+@pytest.fixture
+def call(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(logging.getLogger("dist_iova"), "handlers", [])
+    monkeypatch.setattr(cli.signal, "signal", lambda *arguments: None)
+
+    def call(*words):
+        monkeypatch.setattr(sys, "argv", ["dist-iova", *map(str, words)])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code, *capsys.readouterr()
+
+    return call

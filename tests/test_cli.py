@@ -1,8 +1,6 @@
 import gzip
 import json
-import logging
 import shutil
-import sys
 from importlib.metadata import version
 
 import pyarrow.csv
@@ -10,26 +8,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import dist_iova
-from dist_iova import cli
 from dist_iova.data.synthetic import planted_tastes
 from helpers import SMALL, as_words, isolated
 
 LOG = "user,item,rating\n" + "".join(f"u{n % 300},i{n * n % 997},{n % 5 + 1}\n" for n in range(30_000))
-
-
-@pytest.fixture
-def call(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(logging.getLogger("dist_iova"), "handlers", [])
-    monkeypatch.setattr(cli.signal, "signal", lambda *arguments: None)
-
-    def call(*words):
-        monkeypatch.setattr(sys, "argv", ["dist-iova", *map(str, words)])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return stop.value.code, *capsys.readouterr()
-
-    return call
 
 
 def test_the_main_job(call, tmp_path):

@@ -10,7 +10,7 @@ from dist_iova.data.rows import Rows
 from dist_iova.models.base import Carry, Figures, Phase, Trained
 from dist_iova.ops.batch import Batch
 from dist_iova.ops.layers import Catalogue, Head
-from dist_iova.ops.pairs import pair_products
+from dist_iova.ops.pairs import pair_products, squared_lengths
 from dist_iova.ops.user_table import UserTable
 
 
@@ -40,8 +40,7 @@ class Bpr(Trained):
         own, other = (
             pair_products(self.ops, users, items, row.repeat(2), both) + bias.index_select(0, both)
         ).tensor_split(2)
-        lengths = users.square().sum(1) @ batch.rows.lengths.float()
-        lengths = lengths + items.square().sum(1) @ both.bincount(minlength=len(items)).float()
+        lengths = squared_lengths(users, row) + squared_lengths(items, both)
         return {"loss": batch.mean(F.softplus(other - own)) + self.settings.penalty * batch.mean(lengths)}
 
     def embed(self, history: Rows) -> Tensor:

@@ -14,7 +14,7 @@ from dist_iova.models.layers import Dense
 from dist_iova.ops.batch import Batch
 from dist_iova.ops.interface import Ranking
 from dist_iova.ops.layers import Catalogue, Ranker, Table, rows_at_once
-from dist_iova.ops.pairs import gathered, pair_products
+from dist_iova.ops.pairs import gathered, pair_products, squared_lengths
 from dist_iova.ops.user_table import UserTable
 
 
@@ -63,8 +63,7 @@ class NeuMf(Trained):
         logits = torch.cat([self.network(gathered(self.ops, parts, piece)) for piece in pieces])[:, 0]
         logits = (logits + pair_products(self.ops, user_factors, item_factors, row, item)).view(-1, 1 + others.shape[1])
         loss = batch.mean(F.softplus(-logits[:, 0])) + batch.mean(F.softplus(logits[:, 1:]))
-        lengths = users.square().sum(1) @ row.bincount(minlength=len(users)).float()
-        lengths = lengths + items.square().sum(1) @ item.bincount(minlength=len(items)).float()
+        lengths = squared_lengths(users, row) + squared_lengths(items, item)
         return {"loss": loss + self.settings.penalty * batch.mean(lengths)}
 
     def lists(self, history: Rows, seen: Rows, k: int) -> Ranking:

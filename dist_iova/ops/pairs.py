@@ -53,3 +53,8 @@ def gathered(ops: Ops, source: Tensor, lines: Tensor) -> Tensor:
     """`source[lines]`, summed over a row of `lines` if it has rows. torch would add up its gradient on one thread."""
     order = torch.arange(len(lines), device=lines.device).repeat_interleave(lines.shape[1:].numel())
     return weighted_sums(ops, len(lines), order, source, lines.flatten(), source.new_ones(len(order)))
+
+
+def squared_lengths(vectors: Tensor, chosen: Tensor) -> Tensor:
+    """Their sum over `vectors[chosen]`, which is not gathered."""
+    return vectors.square().sum(1) @ chosen.bincount(minlength=len(vectors)).float()
