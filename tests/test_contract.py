@@ -27,7 +27,11 @@ from dist_iova.runs.folder import RunFolder
 from helpers import CPU, LargestTensor, course, events, isolated, on_ranks, rows_of, run_epoch, trainer_for, weights_of
 
 USERS, ITEMS, TASTES = 301, 140, 5
-NARROW = {"recvae": {"model.width": 48, "model.latent": 16}, "macridvae": {"model.latent": 16, "model.concepts": 3}}
+NARROW = {
+    "iova-plus": {"model.neighbours": 24},
+    "recvae": {"model.width": 48, "model.latent": 16},
+    "macridvae": {"model.latent": 16, "model.concepts": 3},
+}
 
 WITHOUT_STRANGERS = "bpr", "neumf"
 WITHOUT_VECTORS = "macridvae", "neumf", "pop", "item-knn", "user-knn", "ease"

@@ -23,20 +23,21 @@ def dense_definition(rows, items, neighbours, kept, penalty):
     table = np.zeros((items, items))
     for item in range(items):
         near = np.argsort(-cosine[item].astype(np.float32), kind="stable")[: min(neighbours, (cosine[item] > 0).sum())]
-        ridge = np.diag(penalty * (np.arange(len(near)) + 8) / 16)
+        popularity = (gram.diagonal()[near] + 1) / x.sum(0).mean()
+        ridge = np.diag(penalty * (np.arange(len(near)) + 8) / 16 * popularity**0.5)
         solved = np.linalg.solve(gram[np.ix_(near, near)] + ridge, gram[near, item])
         largest = np.argsort(-abs(solved))[:kept]
         table[near[largest], item] = solved[largest]
     return table
 
 
-@pytest.mark.parametrize(("neighbours", "kept"), [(6, 64), (203, 203), (24, 5)])
+@pytest.mark.parametrize(("neighbours", "kept"), [(6, 64), (203, 203), (24, 12)])
 def test_the_regression_is_its_dense_definition(neighbours, kept, store, monkeypatch):
-    monkeypatch.setattr(item_item, "KEPT", kept)
+    monkeypatch.setattr(item_item, "LEAST_KEPT", kept)
     monkeypatch.setattr(item_item, "GRAM_VALUES_AT_ONCE", 70 * neighbours**2)
     lent = LentRows(store.matrix, ALONE)
     layer = item_item.ItemItem(open_catalogue(store.summary, "numba", "fp32", ALONE), neighbours)
-    layer.fit(lent.rows, 7.0, lent.split)
+    layer.fit(lent.rows, 7.0, 0.5, lent.split)
     found = layer(rows_of(*([item] for item in range(203))))[:, :203]
     assert found.numpy() == pytest.approx(dense_definition(lent.rows, 203, neighbours, kept, 7.0), abs=1e-5)
 

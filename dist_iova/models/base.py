@@ -82,8 +82,8 @@ class Model(nn.Module, ABC):
         """What `auto` means in the `train` settings, where this model differs."""
         return {}
 
-    def shaping_settings(self) -> dict[str, Any]:
-        """What it made of those `auto` settings of its own that must not change while its weights are in use."""
+    def resolved_settings(self) -> dict[str, Any]:
+        """What it made of its own `auto` settings. They then stay, through refits and warm starts."""
         return {}
 
     def scratch_values(self, rows: int) -> int:

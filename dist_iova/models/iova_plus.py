@@ -25,8 +25,6 @@ from dist_iova.ops.layers import Catalogue, Ranker
 
 _SHARES = tuple(tenths / 10 for tenths in range(1, 10))
 _LONG_HISTORY = 50  # events a user
-_FOR_LONG_HISTORIES = {"depth": 3, "power": 1.0, "share": 0.5}
-_FOR_SHORT_HISTORIES = {"depth": 0, "power": 0.5, "share": 0.3}
 _SAMPLED_FROM = 1 << 15  # items
 _ROWS_AT_LEAST = 64  # of a product with the head, which would else wait on memory
 
@@ -35,42 +33,61 @@ class IovaPlusSettings(IovaSettings):
     depth: NonNegativeInt | Auto = "auto"  # residual layers of the encoder, in place of `encoder_layers`
     width: PositiveInt = 400
     likelihood: Literal["bernoulli"] = "bernoulli"
-    dropout: Fraction = 0.5
-    beta: NonNegativeFloat = 0.6  # for a history of the mean length
+    dropout: Fraction | Auto = "auto"  # type: ignore[assignment]
+    beta: NonNegativeFloat | Auto = "auto"  # type: ignore[assignment]  # for a history of the mean length
     optimizer: OptimizerSettings = OptimizerSettings(learning_rate=2e-3)
-    averaged_epochs: PositiveInt = 3
+    averaged_epochs: PositiveInt | Auto = "auto"
     neighbours: PositiveInt | Auto = "auto"
     penalty: PositiveFloat | Auto = "auto"
+    penalty_power: NonNegativeFloat | Auto = "auto"  # of a neighbour's popularity in its penalty
     power: PositiveFloat | Auto = "auto"  # of the autoencoder's probability in a score
     share: Annotated[float, Field(ge=0, le=1)] | Auto = "auto"  # of that term
 
 
+def _usual(catalogue: Catalogue) -> dict[str, Any]:
+    """What `auto` means. Each row has what validated best for short histories, and for long ones."""
+    root = (catalogue.events / catalogue.items) ** 0.5
+    table = {
+        "depth": (0, 3),
+        "dropout": (0.5, 0.6),
+        "beta": (0.6, 0.5),
+        "averaged_epochs": (3, 6),
+        "neighbours": (128, 256),
+        "penalty": (9 * root, 4 * root),
+        "penalty_power": (0.0, 0.5),
+        "power": (0.5, 1.0),
+        "share": (0.3, 0.5),
+    }
+    usual: dict[str, Any] = {
+        name: both[catalogue.events >= _LONG_HISTORY * catalogue.training_users] for name, both in table.items()
+    }
+    # Fitting costs items × neighbours², which this keeps under 2³⁰ up to a million items.
+    while usual["neighbours"] > 32 and catalogue.items * usual["neighbours"] ** 2 > 1 << 30:
+        usual["neighbours"] //= 2
+    return usual
+
+
 class IovaPlus(Iova):
     Settings = IovaPlusSettings
-    settings: IovaPlusSettings
+    settings: Any  # with no `auto` left
     solves_first = True
     share: Tensor
     epochs_seen: Tensor  # by the averaged weights
 
     def __init__(self, settings: IovaPlusSettings, catalogue: Catalogue) -> None:
-        self._mean_length = catalogue.events / catalogue.training_users
-        usual = _FOR_LONG_HISTORIES if self._mean_length >= _LONG_HISTORY else _FOR_SHORT_HISTORIES
-        usual = usual | ({"depth": 0} if settings.encoder_layers else {})
-        depth, self._power, share = (
-            usual[name] if (given := getattr(settings, name)) == "auto" else given for name in usual
-        )
-        self._depth = int(depth)
-        super().__init__(settings, catalogue)
+        usual = _usual(catalogue) | ({"depth": 0} if settings.encoder_layers else {})
+        self._chosen = {name: value for name, value in usual.items() if getattr(settings, name) == "auto"}
+        super().__init__(settings.model_copy(update=self._chosen), catalogue)
         self.averaged = self.new_autoencoder().requires_grad_(False)
-        neighbours = _usual_neighbours(catalogue) if settings.neighbours == "auto" else settings.neighbours
-        self.item_item, self.ranker = ItemItem(catalogue, min(neighbours, catalogue.items)), Ranker(catalogue)
-        self.register_buffer("share", torch.tensor(float(share)))
+        self.item_item = ItemItem(catalogue, min(self.settings.neighbours, catalogue.items))
+        self.ranker = Ranker(catalogue)
+        self.register_buffer("share", torch.tensor(float(self.settings.share)))
         self.register_buffer("epochs_seen", torch.zeros((), dtype=torch.int64))
 
     def new_autoencoder(self) -> Autoencoder:
-        if not self._depth:
+        if not self.settings.depth:
             return super().new_autoencoder()
-        encoder = Residual(self.catalogue, self.settings.width, self._depth, 2 * self.settings.latent)
+        encoder = Residual(self.catalogue, self.settings.width, self.settings.depth, 2 * self.settings.latent)
         return Autoencoder(self.settings, self.catalogue, (self.settings.width, encoder))
 
     @property
@@ -79,13 +96,13 @@ class IovaPlus(Iova):
 
     @property
     def dial(self) -> Dial | None:
-        return Dial("share", self.share, _SHARES) if self.settings.share == "auto" else None
+        return Dial("share", self.share, _SHARES) if "share" in self._chosen else None
 
     def training_defaults(self) -> dict[str, Any]:
         return {"head": "sampled"} if self.catalogue.items >= _SAMPLED_FROM else {}
 
-    def shaping_settings(self) -> dict[str, Any]:
-        return {"depth": self._depth, "power": self._power}
+    def resolved_settings(self) -> dict[str, Any]:
+        return {name: value for name, value in self._chosen.items() if name != "share"}
 
     def scratch_values(self, rows: int) -> int:
         catalogue = self.catalogue
@@ -93,15 +110,12 @@ class IovaPlus(Iova):
 
     def divergence_mean(self, batch: Batch, per_user: Tensor) -> Tensor:
         """The likelihood grows with a history's length, and so does the weight of its KL."""
-        return batch.mean(per_user * batch.rows.lengths) / self._mean_length
+        return batch.mean(per_user * batch.rows.lengths) * (self.catalogue.training_users / self.catalogue.events)
 
     def solve_first(self, data: TrainingRows) -> None:
-        penalty = self.settings.penalty
-        if penalty == "auto":
-            penalty = 9 * (self.catalogue.events / self.catalogue.items) ** 0.5
-        if self.settings.share != "auto":  # a warm start has brought its own
+        if self.dial is None:  # a warm start has brought a share of its own
             self.share.fill_(self.settings.share)
-        self.item_item.fit(data.rows, penalty, data.split)
+        self.item_item.fit(data.rows, self.settings.penalty, self.settings.penalty_power, data.split)
         self.ranker.fill(TIE_BREAK * data.counts() / self.catalogue.training_users)
 
     @torch.no_grad()
@@ -118,11 +132,6 @@ class IovaPlus(Iova):
 
         def scores(rows: slice) -> Tensor:
             broad = self.ops.product(hidden[rows], head.weight.padded).add_(head.bias.padded).sigmoid_()
-            return self.item_item(history.take(rows)).lerp_(broad.pow_(self._power), self.share)
+            return self.item_item(history.take(rows)).lerp_(broad.pow_(self.settings.power), self.share)
 
         return self.ranker.top_k(scores, seen, k, 1, _ROWS_AT_LEAST)
-
-
-def _usual_neighbours(catalogue: Catalogue) -> int:
-    """Fitting costs items × neighbours², which is kept under 2³⁰ up to a million items."""
-    return max((count for count in (64, 128) if catalogue.items * count**2 <= 1 << 30), default=32)

@@ -13,7 +13,7 @@ from dist_iova.data.rows import Rows
 from dist_iova.ops.layers import Catalogue, Table
 
 SHRINK = 10.0  # added to the product of two items' norms, so that one shared user does not make them near
-KEPT = 64  # of an item's weights, the largest in size; the rest would cost time in every list
+LEAST_KEPT = 64  # or half of an item's weights, the largest in size; the rest would cost time in every list
 LONGEST_ROW = 2000  # a row costs its length squared, so a longer one is thinned evenly
 GRAM_VALUES_AT_ONCE = 1 << 27
 _SOLVED_VALUES_AT_ONCE = 1 << 21
@@ -25,10 +25,11 @@ class ItemItem(nn.Module):
     def __init__(self, catalogue: Catalogue, neighbours: int) -> None:
         super().__init__()
         self.catalogue, self.width = catalogue, neighbours
-        self.neighbours = Table(catalogue, min(neighbours, KEPT), dtype=torch.int32)  # -1 where an item has too few
-        self.weights = Table(catalogue, min(neighbours, KEPT))
+        self.kept = max(neighbours // 2, min(neighbours, LEAST_KEPT))
+        self.neighbours = Table(catalogue, self.kept, dtype=torch.int32)  # -1 where an item has too few
+        self.weights = Table(catalogue, self.kept)
 
-    def fit(self, rows: Rows, penalty: float, split: Split) -> None:
+    def fit(self, rows: Rows, penalty: float, popularity_power: float, split: Split) -> None:
         """Counts are made on the host. `split` shares the items among the workers."""
         from dist_iova.ops.cpu.neighbours import Gram
 
@@ -36,16 +37,18 @@ class ItemItem(nn.Module):
         # Long rows hold most of the pairs, but each user counts once in a metric.
         weights = rows.lengths.clamp(min=1).double().rsqrt()
         gram = Gram(rows, (weights * len(rows.items) / (weights * rows.lengths).sum()).float(), self.catalogue.items)
-        ridge = penalty * (torch.arange(self.width, device=device) + 8) / 16
+        by_rank = penalty * (torch.arange(self.width, device=device) + 8) / 16
+        mean_count = len(rows.items) / self.catalogue.items
 
         def regress(items: slice) -> Tensor:
             found, shared = gram.nearest(items, self.width, SHRINK)
             solved, height = shared.to(device), max(_SOLVED_VALUES_AT_ONCE // self.width**2, 1)
             for squares, sides in zip(gram.among(found).split(height), solved.split(height), strict=True):
                 squares = squares.to(device)
-                squares.diagonal(dim1=1, dim2=2).add_(ridge)
+                counts = squares.diagonal(dim1=1, dim2=2)
+                counts += by_rank * ((counts + 1) / mean_count) ** popularity_power
                 sides.copy_(torch.cholesky_solve(sides[..., None], torch.linalg.cholesky(squares.mT))[..., 0])
-            largest = solved.abs().argsort(dim=1, descending=True, stable=True)[:, :KEPT]
+            largest = solved.abs().argsort(dim=1, descending=True, stable=True)[:, : self.kept]
             return torch.stack([found.to(device).gather(1, largest), solved.gather(1, largest).view(torch.int32)], 1)
 
         found, solved = split(self.catalogue.items, regress, max(GRAM_VALUES_AT_ONCE // self.width**2, 1)).unbind(1)

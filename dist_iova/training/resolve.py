@@ -45,7 +45,7 @@ def resolve_training(config: Config, summary: dict[str, Any], device: torch.devi
     changes["kernels"] = choose_kernels(train.kernels, device.type)
     if isinstance(model, Solved) and (rounds := model.rounds(validated)):
         changes["epochs"] = rounds if train.epochs == "auto" else min(train.epochs, rounds)
-    settings = config.model.model_copy(update=model.shaping_settings())
+    settings = config.model.model_copy(update=model.resolved_settings())
     return config.model_copy(update={"train": train.model_copy(update=changes), "model": settings})
 
 

@@ -30,9 +30,9 @@ def resumed_config(run: RunFolder, store: Store, changes: Mapping[str, Any]) -> 
     if changes.get("model.name", stored["model.name"]) != stored["model.name"]:
         raise refusal("model.name", changes["model.name"], other_run)
     kept = {key: value for key, value in stored.items() if key not in _CHOSEN_ANEW}
-    shaping = outline(models.configure(kept), run.data["summary"]).shaping_settings()
-    resolved = {key for key in kept if key.startswith("train.")} | {f"model.{name}" for name in shaping}
-    settled = {key for key in kept if key in resolved and changes.get(key) == "auto"}
+    fresh = outline(models.configure({"model.name": stored["model.name"]}), run.data["summary"])
+    resolved = ("train.", *(f"model.{name}" for name in fresh.resolved_settings()))
+    settled = {key for key in kept if key.startswith(resolved) and changes.get(key) == "auto"}
     config = models.configure(kept | {key: value for key, value in changes.items() if key not in settled})
     for key, value in flatten(config.model_dump(mode="json")):
         if key in stored and value != stored[key] and not key.startswith(_FREE):
