@@ -9,6 +9,7 @@ exits non-zero and leaves `current.json`, and all that it names, as they were.
 import argparse
 import json
 import logging
+import os
 import re
 import sys
 from datetime import UTC, datetime
@@ -45,7 +46,10 @@ class Job(Section):
 
 
 def run_night(job: Job, *, fresh: bool = False) -> dict[str, Any]:
-    root = locate(job.root).resolve()
+    root = locate(job.root)
+    if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ and isinstance(root, Path) and not root.is_absolute():
+        raise dist_iova.InputError(f"The root {root} is inside Ray's passing copy of this folder. Give a full address.")
+    root = root.resolve()
     last, night = _published(root), root / NIGHTS / datetime.now(UTC).strftime("%Y%m%dT%H%M%S%f")
     _prune(root, job.keep - 1, last)
     store = dist_iova.prepare(job.log, night / "data", continues=last.get("data"), **job.prepare)

@@ -20,7 +20,8 @@ from dist_iova.runs.snapshot import Snapshot, Tensors
 from dist_iova.training.carry import carry_over
 from dist_iova.training.events import Link
 from dist_iova.training.job import TrainingJob
-from helpers import ROOT, course, distance, events, on_ranks, trainer_for, weights_of
+from dist_iova.training.warm_start import warm_config
+from helpers import ALONE, ROOT, course, distance, events, on_ranks, trainer_for, weights_of
 
 QUICK = {"model.latent": 8, "train.epochs": 2, "train.batch_size": 50, "train.device": "cpu"}
 
@@ -58,7 +59,7 @@ def test_weights_and_moments_follow_their_ids(days, tmp_path):
     narrow, wide = trainer.fitter.optimizer_state()
     now = Tensors.of(trainer.model).narrow | Tensors.of(trainer.model).wide | narrow | wide
     checkpoint = Snapshot.open(Snapshot.complete_in(run.path / "checkpoints")[-1])
-    before = {name: tensor for name, _, tensor in checkpoint.pieces(now)}
+    before = {name: tensor for name, _, tensor in checkpoint.pieces(now, range(150))}
     for table, role in (("bag.weight", "item"), ("head.bias", "item"), ("users", "user")):
         old, new = (getattr(store, f"{role}_ids").to_pylist() for store in days[:2])
         assert set(old) - set(new) and set(new) - set(old)
@@ -85,6 +86,36 @@ def test_no_event_that_any_earlier_night_trained_on_is_ever_held_out(days, yeste
         assert metrics["test_events_seen_before"] == len(events(store, TEST) & seen)
         assert metrics["users"] == len({user for user, _ in events(view, TEST)})
         seen |= events(view, TRAIN)
+
+
+def test_events_that_leave_the_log_and_come_back_are_not_held_out(days, yesterday, tmp_path):
+    store, run = days[0], yesterday
+    for number, log in enumerate((day(0)[500:], day(0)[400:], day(0))):
+        store = dist_iova.prepare(log, tmp_path / f"data{number}", continues=store)
+        run = train(store, tmp_path / str(number), warm_start=run)
+    trained, held_out = events(days[0], TRAIN), Parts(1, 3)
+    assert events(store, held_out) & trained
+    assert not events(run.as_trained(store), held_out) & trained
+
+
+def test_restarted_workers_keep_a_warm_starts_short_schedule(yesterday, tmp_path):
+    store = dist_iova.prepare(day(1), tmp_path / "data", split="none")
+    for _ in range(2):
+        job = TrainingJob(store, tmp_path / "run", tmp_path / "run", yesterday.path, False, ALONE, Link())
+        job.run(models.configure({"model.latent": 8, "train.device": "cpu"}))
+        assert len(RunFolder.open(tmp_path / "run").metrics()) == 12
+
+
+def test_a_refit_spares_a_folder_of_the_users_and_outlives_the_run_that_it_started_from(days, yesterday, tmp_path):
+    run = train(days[1], tmp_path / "run", warm_start=shutil.copytree(yesterday, tmp_path / "gone"))
+    shutil.rmtree(tmp_path / "gone")
+    notes = run.path / "refit/notes.txt"
+    notes.parent.mkdir()
+    notes.write_text("mine")
+    with pytest.raises(InputError, match="would overwrite"):
+        train(days[1], run, resume=True, refit=True)
+    notes.unlink()
+    assert train(days[1], run, resume=True, refit=True).served.path == run.path / "refit"
 
 
 def test_without_the_earlier_store_nothing_is_chosen_by_validation_and_no_score_is_clean(days, tmp_path, caplog):
@@ -116,7 +147,7 @@ def test_a_warm_start_with_no_item_in_common_is_refused(yesterday, tmp_path):
 
 def _continue(group, store, out, warm):
     for layout in ("users", "items"):
-        config = models.configure(QUICK | {"parallel.layout": layout})
+        config = warm_config(RunFolder.open(warm), store, QUICK | {"parallel.layout": layout})
         TrainingJob(store, out / layout, out / layout, warm, True, group, Link()).run(config)
 
 
@@ -135,7 +166,8 @@ def test_a_warm_start_and_its_refit_are_the_same_resumed_and_on_several_workers(
 def test_a_refit_is_a_run_on_the_whole_input_with_what_validation_chose(days, yesterday, tmp_path):
     share = yesterday.metrics()[yesterday.best_epoch - 1]["solve/share"]
     everything = dist_iova.prepare(day(0), tmp_path / "data", split="none")
-    direct = train(everything, tmp_path / "run", QUICK | {"train.epochs": yesterday.best_epoch, "model.share": share})
+    chosen = {"train.epochs": yesterday.best_epoch, "model": yesterday.config["model"] | {"share": share}}
+    direct = train(everything, tmp_path / "run", QUICK | chosen)
     assert distance(weights_of(yesterday.served), weights_of(direct)) == 0
     lists = [dist_iova.load(run).recommend([[5, 10]], 5) for run in (yesterday, direct)]
     assert lists[0] == lists[1]

@@ -79,7 +79,11 @@ def evaluate(
         return metrics
     seen = store.summary["test"] - folder.data["summary"]["test"]
     if not folder.clean:
-        log.warning("These scores are not clean: %s started from weights that may have seen its test events.", run)
+        log.warning(
+            "These scores are not clean: %s started from weights that may have seen its test events.", folder.path
+        )
     elif seen:
-        log.warning("%s test events are left out, because the weights that %s started from had seen them.", seen, run)
+        log.warning(
+            "%s test events are left out, because the weights that %s started from had seen them.", seen, folder.path
+        )
     return metrics | {"clean": folder.clean, "test_events_seen_before": seen}

@@ -16,7 +16,7 @@ from dist_iova.data.store import Store
 from dist_iova.files import Location, require_seen
 from dist_iova.parallel.group import Group
 from dist_iova.parallel.memory import capacity, least_capacity
-from dist_iova.runs.claim import claimed
+from dist_iova.runs.claim import claimed, require_room_for_refit
 from dist_iova.runs.folder import RunFolder
 from dist_iova.training.events import Event, Link
 from dist_iova.training.job import TrainingJob
@@ -50,6 +50,8 @@ def supervise(
         else:
             config = warm_config(RunFolder.open(warm), store, changes) if warm else models.configure(changes)
             warm = warm and warm.resolve()
+        if refit and mark:
+            require_room_for_refit(out)
         if resume and not earlier and mark:
             log.info("%s holds no run yet, so a new one starts.", out)
         _refuse_what_cannot_fit_here(config, store, workers)

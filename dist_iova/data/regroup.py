@@ -5,9 +5,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from dist_iova.data.continuing import earlier_parts
-from dist_iova.data.matrix import PARTS, TEST, TRAIN, VALIDATION, Matrix, Parts
-from dist_iova.data.pieces import from_rows
+from dist_iova.data.matrix import PARTS, TEST, VALIDATION, Matrix, Parts
 from dist_iova.data.store import Store, counts_of
 
 Places = NDArray[np.int64]  # in a matrix's `indices`
@@ -19,16 +17,6 @@ def places_of(matrix: Matrix, parts: Parts) -> Places:
     lengths = matrix.lengths(parts)
     starts = matrix.offsets[parts.start : -1 : PARTS] - (lengths.cumsum() - lengths)
     return np.repeat(starts, lengths) + np.arange(lengths.sum())
-
-
-def trained_on_in(earlier: Store, store: Store) -> Places:
-    """The held-out events of `store` that are, by their ids, in the training part of `earlier`."""
-    matrix, found = store.matrix, []
-    for part in (VALIDATION, TEST):
-        places = places_of(matrix, part)
-        events = from_rows(matrix.lengths(part), matrix.indices[places], np.ones(len(places), bool), matrix.items)
-        found.append(places[earlier_parts(earlier, events, store.user_ids, store.item_ids) == TRAIN.start])
-    return np.concatenate(found)
 
 
 def with_training(store: Store, moved: Places) -> Store:

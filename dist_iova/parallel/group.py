@@ -145,22 +145,15 @@ class Group:
 
     def together(self, work: Callable[[], T]) -> list[T]:
         """Each worker's result. A refusal on one is raised on all, so that none is left waiting for it."""
-        outcome: T | DistIovaError
-        try:
-            outcome = work()
-        except DistIovaError as error:
-            outcome = error
-        results = []
-        for each in self.everyones(outcome):
-            if isinstance(each, DistIovaError):
-                raise each
-            results.append(each)
-        return results
+        return [_accepted(outcome) for outcome in self.everyones(_outcome(work))]
 
     def led(self, work: Callable[[], T]) -> T:
         """As `together`, for work that the leader does alone."""
-        results: list[Any] = self.together(work if self.leads else lambda: None)
-        return results[0]
+        outcomes: list[Any] = [_outcome(work) if self.leads else None]
+        if self.size > 1:
+            dist.broadcast_object_list(outcomes)
+            self.everyones(None)  # or the leader could run ahead, and change what the others have yet to read
+        return _accepted(outcomes[0])
 
     def _longest_share(self, count: int) -> int:
         return -(-count // self.size)
@@ -168,6 +161,19 @@ class Group:
     def _others(self, tensor: Tensor) -> float:
         """The bytes of `tensor` that fall to other workers."""
         return tensor.nbytes * (self.size - 1) / self.size
+
+
+def _outcome(work: Callable[[], T]) -> T | DistIovaError:
+    try:
+        return work()
+    except DistIovaError as error:
+        return error
+
+
+def _accepted(outcome: T | DistIovaError) -> T:
+    if isinstance(outcome, DistIovaError):
+        raise outcome
+    return outcome
 
 
 def _stop_gloo_preempting() -> None:

@@ -14,13 +14,23 @@ from dist_iova.data.ids import ITEMS_FILE, USERS_FILE
 from dist_iova.errors import DistIovaError, InputError
 from dist_iova.files import Location, claiming, entries, remove, require_vacant, scratch_beside, scratch_owner
 from dist_iova.remote import Remote
-from dist_iova.runs.folder import CHECKPOINTS, COUNTS_FILE, MANIFEST, METRICS_FILE, MOVED_FILE, WEIGHTS
+from dist_iova.runs.folder import (
+    CHECKPOINTS,
+    COUNTS_FILE,
+    DEPARTED_FILE,
+    MANIFEST,
+    METRICS_FILE,
+    MOVED_FILE,
+    REFIT,
+    WEIGHTS,
+    RunFolder,
+)
 from dist_iova.runs.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
 
 LOCK_FILE, _CLAIM = ".lock", "claim"
-_OWN_FILES = LOCK_FILE, MANIFEST, METRICS_FILE, USERS_FILE, ITEMS_FILE, COUNTS_FILE, MOVED_FILE
+_OWN_FILES = LOCK_FILE, MANIFEST, METRICS_FILE, USERS_FILE, ITEMS_FILE, COUNTS_FILE, MOVED_FILE, DEPARTED_FILE
 _OWN_NAMES = *_OWN_FILES, _CLAIM, WEIGHTS, CHECKPOINTS, "wandb"
 RENEWAL_SECONDS = 2.0
 RENEWALS_MISSED = 8  # before a lease's holder counts as dead
@@ -52,6 +62,14 @@ def claimed(folder: Location, *, resume: bool) -> Iterator[Location]:
                         remove(entry)
                     if not existed and not entries(folder):
                         remove(folder)
+
+
+def require_room_for_refit(folder: Location) -> None:
+    """An earlier refit may be replaced, but not something of the user's that has its name."""
+    found = RunFolder.found_at(folder / REFIT)
+    ours = "refit_of" in found.data if found else all(map(scratch_owner, entries(folder / REFIT)))
+    if not ours or (folder / REFIT).is_file():
+        raise InputError(f"{folder / REFIT} already exists, and --refit would overwrite it. Move it away.")
 
 
 def _is_own(entry: Location) -> bool:

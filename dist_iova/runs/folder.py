@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from dist_iova import models
 from dist_iova.config import Config
 from dist_iova.data.ids import ITEMS_FILE, USERS_FILE, read_ids
-from dist_iova.data.regroup import Places, whole_input, with_training
+from dist_iova.data.regroup import whole_input, with_training
 from dist_iova.data.store import Store
 from dist_iova.errors import InputError
 from dist_iova.files import Address, Location, append, fetched, locate, read_manifest, reading, staged, write_manifest
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 VERSION = 1
 MANIFEST, METRICS_FILE, WEIGHTS, CHECKPOINTS = "run.json", "metrics.jsonl", "weights", "checkpoints"
-COUNTS_FILE, MOVED_FILE, REFIT = "counts.npy", "moved.npy", "refit"
+COUNTS_FILE, MOVED_FILE, DEPARTED_FILE, REFIT = "counts.npy", "moved.npy", "departed.npy", "refit"
 _ORIGIN_KEYS = "warm_start", "unchecked_start", "refit", "refit_of"  # of a manifest's `data`
 
 
@@ -38,7 +38,7 @@ class Origin(NamedTuple):
 
     notes: Mapping[str, Any] = {}
     weights: "RunFolder | None" = None  # the run to start from
-    moved: Places | None = None  # the held-out events that those weights have seen
+    arrays: Mapping[str, NDArray[np.int64]] = {}  # by file: the events that those weights have seen
 
 
 @dataclass(frozen=True)
@@ -65,10 +65,9 @@ class RunFolder:
             for name in (USERS_FILE, ITEMS_FILE):
                 with staged(path / name) as draft:
                     shutil.copyfile(store.folder / name, draft)
-            for name, array in ((COUNTS_FILE, store.matrix.training_counts()), (MOVED_FILE, origin.moved)):
-                if array is not None:
-                    with staged(path / name) as draft:
-                        np.save(draft, array)
+            for name, array in {COUNTS_FILE: store.matrix.training_counts(), **origin.arrays}.items():
+                with staged(path / name) as draft:
+                    np.save(draft, array)
             with staged(path / METRICS_FILE) as draft:
                 draft.write_bytes(b"".join(line + b"\n" for line in lines))
         return run
@@ -172,10 +171,11 @@ class RunFolder:
     def served(self) -> "RunFolder":
         """The run whose weights make lists: the refit if there is one, which has the same users and items."""
         refit = self.found_at(self.path / REFIT)
-        if refit and refit.finished and refit.data["refit_of"] == self.best_epoch:
+        if refit is None or "refit_of" not in refit.data:
+            return self
+        if refit.finished and refit.data["refit_of"] == self.best_epoch:
             return self.open(refit.path)
-        if refit:
-            log.warning("The refit of %s is not finished, so its first weights are used. Give --resume.", self.path)
+        log.warning("The refit of %s is not finished, so its first weights are used. Give --resume.", self.path)
         return self
 
     def chosen_settings(self) -> dict[str, float]:
@@ -183,6 +183,10 @@ class RunFolder:
         record, settings = self.metrics()[self.best_epoch - 1], self.config["model"]
         found = {name: record.get(f"solve/{name}") for name, value in settings.items() if value == "auto"}
         return {f"model.{name}": value for name, value in found.items() if value is not None}
+
+    def departed_events(self) -> NDArray[np.int64]:
+        """Hashes of the events that the runs before it were trained on, and that had left a later store."""
+        return self._array(DEPARTED_FILE) if "warm_start" in self.data else np.zeros(0, np.int64)
 
     def as_trained(self, store: Store) -> Store:
         """Its store, with every event that the weights have seen in the training part."""

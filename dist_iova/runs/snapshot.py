@@ -126,9 +126,12 @@ class Snapshot:
                         rows = stored.get_slice(name)[common.start - part["start"] : common.stop - part["start"]]
                         tensors.rows(name, common).copy_(rows)
 
-    def pieces(self, names: Container[str]) -> Iterator[tuple[str, int, Tensor]]:
-        """Each stored piece of those tensors, mapped, after its name and the item that its first row stands for."""
-        for part, file in self._files(range(self.parts[-1]["stop"])):
+    def pieces(self, names: Container[str], items: range) -> Iterator[tuple[str, int, Tensor]]:
+        """Each stored piece of those tensors, mapped, after its name and the item that its first row stands for.
+
+        Parts that have none of `items` are passed over, but for the first.
+        """
+        for part, file in self._files(items):
             with reading(self.path / part["file"], SafetensorError), safe_open(file, "pt") as stored:
                 for name in filter(names.__contains__, stored.keys()):
                     yield name, part["start"], stored.get_tensor(name)

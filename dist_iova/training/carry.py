@@ -22,6 +22,8 @@ def carry_over(run: RunFolder, model: Model, fitter: Fitter, store: Store) -> No
         return
     held, modules = model.catalogue.held, dict(model.named_modules())
     items = torch.tensor(positions(store.item_ids[held.start : held.stop], run.item_ids))
+    known = items[items >= 0]
+    needed = range(int(known.min()), int(known.max()) + 1) if len(known) else range(0)
     by_user = [name for name, module in modules.items() if isinstance(module, UserTable)]
     users = torch.tensor(positions(store.user_ids, read_ids(run.path / USERS_FILE)) if by_user else [])
     solved_anew = tuple(f"{name}." for name, module in modules.items() if isinstance(module, ItemItem))
@@ -33,7 +35,7 @@ def carry_over(run: RunFolder, model: Model, fitter: Fitter, store: Store) -> No
     def copy(snapshot: Snapshot, narrow: dict[str, Tensor], wide: dict[str, Tensor]) -> None:
         wanted = {name: tensor for name, tensor in (narrow | wide).items() if not name.startswith(solved_anew)}
         missing = set(wanted)
-        for name, first, stored in snapshot.pieces(wanted):
+        for name, first, stored in snapshot.pieces(wanted, needed):
             rows = items if name in wide else users if has_user_rows(name) else None
             if stored.shape[rows is not None :] != wanted[name].shape[rows is not None :]:
                 break

@@ -6,11 +6,11 @@ from typing import Any
 
 from dist_iova import models
 from dist_iova.config import Config, flatten
-from dist_iova.data.regroup import whole_input, with_training
+from dist_iova.data.regroup import Places, whole_input, with_training
 from dist_iova.data.store import Store
 from dist_iova.files import Location, remove, require_seen
 from dist_iova.parallel.group import Group
-from dist_iova.runs.folder import REFIT, Origin, RunFolder
+from dist_iova.runs.folder import DEPARTED_FILE, MOVED_FILE, REFIT, Origin, RunFolder
 from dist_iova.training.events import Link, Notice
 from dist_iova.training.loop import Trainer
 from dist_iova.training.warm_start import seen_already, shortened
@@ -39,16 +39,27 @@ class TrainingJob:
         notes: dict[str, Any] = {"refit": True} if self.refit else {}
         if begun:
             store, origin = begun.as_trained(self.store), Origin(begun.origin | notes)
-        elif warm := self._opened_warm():
-            seen, clean = self.group.led(lambda: seen_already(warm, self.store))
-            self._tell_of_leakage(warm, len(seen), clean)
-            notes["warm_start"] = {"path": str(warm.path), "id": warm.id, "moved_events": len(seen)}
-            notes["unchecked_start"] = not clean
-            store, origin = with_training(self.store, seen), Origin(notes, warm, seen)
-            config = shortened(config, store.summary)
+        elif self.warm:
+            store, origin = self._warm_start(self.warm, notes)
         else:
             store, origin = self.store, Origin(notes)
+        if "warm_start" in origin.notes:
+            config = shortened(config, store.summary)
         return Trainer(config, store, self.group, self.link).fit(self.out, self.claim, origin)
+
+    def _warm_start(self, path: Location, notes: dict[str, Any]) -> tuple[Store, Origin]:
+        warm, arrays = self._opened(path), {}
+
+        def look() -> tuple[Places, bool]:
+            seen = seen_already(warm, self.store)
+            arrays.update({MOVED_FILE: seen.held_out, DEPARTED_FILE: seen.departed})  # the leader writes them
+            return seen.held_out, seen.certain
+
+        moved, clean = self.group.led(look)
+        self._tell_of_leakage(warm, len(moved), clean)
+        noted = {"path": str(warm.path), "id": warm.id, "moved_events": len(moved)}
+        origin = Origin(notes | {"warm_start": noted, "unchecked_start": not clean}, warm, arrays)
+        return with_training(self.store, moved), origin
 
     def _refit(self, run: RunFolder) -> int:
         store, out = whole_input(self.store), self.out / REFIT
@@ -63,16 +74,22 @@ class TrainingJob:
                 remove(out)
             return out.exists()
 
-        warm = None if self.group.led(is_begun) else self._opened_warm()
+        start = None if self.group.led(is_begun) or self.warm is None else self._refit_start(run, self.warm)
         config = models.configure(dict(flatten(run.config)) | run.chosen_settings() | {"train.epochs": run.best_epoch})
-        return Trainer(config, store, self.group, self.link).fit(out, self.claim, Origin(notes, warm and warm.served))
+        return Trainer(config, store, self.group, self.link).fit(out, self.claim, Origin(notes, start))
 
-    def _opened_warm(self) -> RunFolder | None:
-        if (path := self.warm) is None:
-            return None
-        warm = self.group.led(lambda: RunFolder.open(path))
-        self.group.together(lambda: require_seen(warm.manifest))
-        return warm
+    def _refit_start(self, run: RunFolder, warm: Location) -> RunFolder:
+        """The few epochs of a warm start go furthest from the weights that have seen the most."""
+        found = self.group.led(lambda: RunFolder.found_at(warm))
+        if found and found.id == run.origin["warm_start"]["id"]:
+            return self._opened(warm).served
+        self.link.report(Notice(f"{warm} is gone, so the refit starts from this run's own weights."))
+        return run
+
+    def _opened(self, path: Location) -> RunFolder:
+        run = self.group.led(lambda: RunFolder.open(path))
+        self.group.together(lambda: require_seen(run.manifest))
+        return run
 
     def _tell_of_leakage(self, warm: RunFolder, moved: int, clean: bool) -> None:
         if not clean:
@@ -85,5 +102,5 @@ class TrainingJob:
                 f"{warm.path} was trained on {moved:,} of today's held-out events, so they count as training events "
                 "here. To keep the held-out parts whole, prepare with --continues."
             )
-        if moved or not clean:
+        if moved or (not clean and self.store.summary["test"]):
             self.link.report(Notice(text))

@@ -47,10 +47,11 @@ def resumed_config(run: RunFolder, store: Store, changes: Mapping[str, Any]) -> 
 def resumed_warm_start(run: RunFolder, given: Location | None) -> Location | None:
     """The run that it started from. One that is given may have moved, but must be the same."""
     noted = run.origin.get("warm_start")
-    if given is None:
+    if given is None and (noted is None or RunFolder.checkpointed_at(run.path)):
         return locate(noted["path"]) if noted else None
+    given = given or locate(run.origin["warm_start"]["path"])
     found = RunFolder.found_at(given)
     if noted is None or (found and found.id != noted["id"]):
         began = f"from {noted['path']}" if noted else "from nothing"
-        raise InputError(f"--warm-start is {given}, but {run.path} began {began}. Leave it out, or train a new run.")
+        raise InputError(f"{run.path} began {began}, not from the run that is now at {given}. Check --warm-start.")
     return given.resolve()

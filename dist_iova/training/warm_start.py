@@ -1,9 +1,8 @@
 """What a run takes from the one that it starts from: its settings, and the knowledge of which events it has seen."""
 
-import logging
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,14 +11,13 @@ from dist_iova import models
 from dist_iova.config import Config, flatten, override
 from dist_iova.data.ids import positions
 from dist_iova.data.matrix import VALIDATION
-from dist_iova.data.regroup import Places, places_of, trained_on_in
+from dist_iova.data.overlap import Hashes, departed_from, trained_on_in
+from dist_iova.data.regroup import Places, places_of
 from dist_iova.data.store import Store
 from dist_iova.errors import InputError
 from dist_iova.models.base import Trained
 from dist_iova.runs.folder import RunFolder
 from dist_iova.training.resolve import resolve_training
-
-log = logging.getLogger(__name__)
 
 _INHERITED = "model.", "train.batch_size", "train.metric", "train.seed", "train.head", "train.negatives"
 _SHORTER = 5  # times, than a fresh run
@@ -54,18 +52,24 @@ def shortened(config: Config, summary: dict[str, Any]) -> Config:
     return override(config, changes)
 
 
-def seen_already(run: RunFolder, store: Store) -> tuple[Places, bool]:
-    """The held-out events of `store` that `run` was trained on, and whether that is certain to be all of them.
+class Seen(NamedTuple):
+    """What an earlier run's weights have seen, outside the training part of today's store."""
 
-    Where it is not, validation could only mislead, so all of its events are given.
-    """
-    carries = models.find(run.config["model"]["name"]).carries_over
-    if not carries or not store.summary["validation"] + store.summary["test"]:
-        return np.zeros(0, np.int64), True
+    held_out: Places
+    departed: Hashes  # events that are not in the store
+    certain: bool = True
+
+
+def seen_already(run: RunFolder, store: Store) -> Seen:
+    """Where it is not certain, validation could only mislead, so all of its events are given."""
+    nothing = np.zeros(0, np.int64)
+    if not models.find(run.config["model"]["name"]).carries_over:
+        return Seen(nothing, nothing)
     try:
         earlier = run.as_trained(store if store.hash == run.data["hash"] else run.training_store())
     except InputError:
         earlier = None
     if earlier is None or not run.clean:
-        return places_of(store.matrix, VALIDATION), False
-    return trained_on_in(earlier, store), True
+        return Seen(places_of(store.matrix, VALIDATION), nothing, certain=False)
+    departed = run.departed_events()
+    return Seen(trained_on_in(earlier, departed, store), np.union1d(departed, departed_from(earlier, store)))
