@@ -183,7 +183,7 @@ def test_parts_add_up_and_a_failure_stops_nothing(plan, tmp_path, trained):
 
 def test_a_fetched_data_set_is_fetched_and_prepared_once(plan, tmp_path, monkeypatch):
     asked = []
-    monkeypatch.setattr("dist_iova.data.fetch.fetch", lambda name: asked.append(name) or tmp_path / "log.csv")
+    monkeypatch.setattr("dist_iova.data.fetch.fetch", lambda name, **_: asked.append(name) or tmp_path / "log.csv")
     for models in ([POP], [POP, EASE]):
         assert not compare(plan(*models, data={"d": {"fetch": "ml-100k"}}), tmp_path / "out")["failed"]
     assert asked == ["ml-100k"]

@@ -97,6 +97,40 @@ def test_frames_and_lists_of_items():
     assert pairs_in(mixed) == pairs_in(mixed[::-1]) == {("10", 1), ("010", 2)}
 
 
+def test_nested_fields_and_binary_text_in_tables_and_parquet(tmp_path):
+    records = [{"by": {"user": {"id": u.encode()}}, "item": {"x": 0, "id": i}, "rating": r} for u, i, r in ROWS]
+    table = pa.Table.from_pylist([*records, {"by": None, "item": {"id": "9"}, "rating": 5}])
+    pq.write_table(table, tmp_path / "log.parquet")
+    for source in (table, pl.from_arrow(table), tmp_path / "log.parquet"):
+        assert pairs_in(source, user="by.user.id", rating=2, min_rating=3) == LIKED
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (pa.table({"user": [b"\xff"], "item": [1]}), "binary user id"),
+        (pd.Series([[1, 2]]), "The Series is not a log"),
+        (pl.DataFrame({"user": pl.Series([1], dtype=pl.Int128), "item": [1]}), "not a log that Arrow can read"),
+    ],
+)
+def test_a_table_that_cannot_be_read_is_refused(source, message):
+    with pytest.raises(dist_iova.InputError, match=message):
+        pairs_in(source)
+
+
+def test_a_row_with_no_list_of_items_is_counted():
+    table = pa.table({"user": [1, 2, 3], "item": [[7], [], None]})
+    assert logs.read_log(table, ColumnChooser(LogOptions())).dropped["no_id"] == 2
+
+
+def test_a_json_key_that_begins_with_nulls_is_a_column_in_its_place(tmp_path):
+    records = [{"a": None, "b": "x", "rating": None}] * 2001 + [{"a": "u", "b": "y", "rating": 4}]
+    nested = '{"user": null, "item": 1}\n{"user": {"id": 2}, "item": 3}'
+    write(tmp_path, {"late.jsonl": "\n".join(map(json.dumps, records)), "nested.jsonl": nested})
+    assert pairs_in(tmp_path / "late.jsonl", user=0, item=1, min_rating=3) == {("u", "y")}
+    assert pairs_in(tmp_path / "nested.jsonl") == {("2", "3")}
+
+
 @pytest.mark.parametrize("odd", ["07", "+7", "-0", "7.0", "7e0", "0_7", str(2**63)])
 def test_an_id_that_is_no_plain_integer_stays_text_however_late_it_comes(odd):
     plain = pa.table({"user": ["7", "0"], "item": ["7", "-7"]})
@@ -139,7 +173,7 @@ def test_a_test_file_of_lists_follows_its_input(tmp_path):
 
 def test_folders_globs_and_archives(tmp_path):
     parts = {
-        "a/1.csv": csv(ROWS[:2]),
+        "a/1..2.csv": csv(ROWS[:2]),
         "b/c/2.csv.gz": gzip.compress(csv(ROWS[2:])),
         "b/empty.csv": "",
         "b/head.csv": csv([]),

@@ -19,7 +19,8 @@ from dist_iova import cli
 from dist_iova.data.synthetic import planted_tastes
 from dist_iova.runs.folder import RunFolder
 from dist_iova.study.interface import compare, report
-from dist_iova.study.report import maps
+from dist_iova.study.report import charts, maps
+from dist_iova.study.report.content import Chart
 from dist_iova.study.report.training import reading_of
 from dist_iova.study.tables import TEXT, Table
 from helpers import isolated
@@ -139,6 +140,30 @@ def test_a_run_with_no_test_split_or_no_store_still_has_a_report(tmp_path):
     shutil.rmtree(data)
     page = report(run, tmp_path / "second").read_text(encoding="utf-8")
     assert ("which is gone" in page, page.count("<circle")) == (True, 20)
+
+
+def test_a_report_says_which_weights_it_shows_and_whether_their_scores_are_clean(tmp_path, monkeypatch):
+    monkeypatch.setattr(charts, "curves", lambda caption, *_, **__: Chart(caption, ""))  # most of a report's time
+    log, how = planted_tastes(60, 30, 900, tastes=2), {"settings": QUICK | {"train.epochs": 1}, "quiet": True}
+    old, new = (dist_iova.prepare(log, tmp_path / str(seed), seed=seed) for seed in (0, 1))
+    first = dist_iova.train(old, tmp_path / "first", **how)
+    clean = dist_iova.train(new, tmp_path / "clean", warm_start=first, refit=True, **how)
+    shutil.rmtree(old)
+    unclean = dist_iova.train(new, tmp_path / "unclean", warm_start=first, **how)
+    seen = dist_iova.evaluate(clean)["test_events_seen_before"]
+    for run, mark, phrases in (
+        (clean, "yes", [f"leave out {seen} test events", "those of the first set", "vectors of the refit weights"]),
+        (unclean, "no", ["<h3>Scores (not clean)", "started from the weights of first"]),
+    ):
+        page = report(run, tmp_path / mark).read_text(encoding="utf-8")
+        assert [phrase for phrase in phrases if phrase not in page] == []
+        row = next(row for row in rows_of(tmp_path / mark / "scores.csv") if row["metric"] == "ndcg")
+        assert (row["clean"], float(row["k=10"])) == (mark, dist_iova.evaluate(run)["ndcg@10"])
+
+
+def test_titles_that_differ_by_a_space_are_both_read(tmp_path):
+    (tmp_path / "titles.csv").write_text("1,Up\n2,Up \n")
+    assert maps.read_titles(tmp_path / "titles.csv", {}) == {"1": "Up", "2": "Up "}
 
 
 def test_clusters_find_planted_groups_and_bear_vectors_that_are_all_alike():

@@ -115,6 +115,9 @@ TIMES = {
     "dates": [date(1500, 1, 1), date(2024, 1, 1), date(9999, 1, 1)],
     "iso": [f"2024-01-02T03:04:05.00000000{n}Z" for n in (1, 2, 3)],
     "offsets": ["2024-01-02 12:00:00+05:30", "2024-01-02T07:00:00", "2024-01-02 01:00:00 -0800"],
+    "summer times": ["2024-10-27 01:10:00 GMT", "2024-10-27 02:20:00 BST", "2024-10-26 21:30:00 EDT"],
+    "commas and hours": ["2024-01-02 03:04:05,25 +01", "2024-01-02 02:04:05,5", "2024-01-02 02:04:05.75"],
+    "servers": ["02/Jan/2024:09:30:00 +0200", "Tue, 02 Jan 2024 08:00:00 GMT", "20240102T081000Z"],
     "words": ["2 Feb 2023", "March 1, 2023 9:30 PM", "02.04.2023"],
     "dates and seconds": ["2023-01-01", "1700000000", "2024/1/1"],
 }
@@ -135,6 +138,12 @@ def timed(times):
 @pytest.mark.parametrize("kind", TIMES)
 def test_times_are_kept_exactly(kind, tmp_path):
     assert in_order(timed(TIMES[kind]), tmp_path) == [{"c"}, {"a"}, {"b"}]
+
+
+def test_a_test_log_needs_no_times(tmp_path):
+    log, test = timed([1, 2, 3]).slice(1), pa.table({"user": [0], "item": ["c"]})
+    store = dist_iova.prepare(log, tmp_path, test=test, split="temporal", time="time")
+    assert events(store, TEST) == {(0, "c")}
 
 
 def test_times_in_files(tmp_path):

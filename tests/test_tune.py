@@ -48,6 +48,13 @@ def test_training_the_recipe_gives_the_best_trials_score(data, tmp_path):
     assert json.loads(json.dumps(summary))["trials"] == {"complete": 3, "pruned": 0, "failed": 0}
 
 
+def test_the_default_models_penalty_is_searched_and_its_trials_are_what_train_does(data, tmp_path):
+    summary = tune(data, tmp_path / "recipe.yaml", settings=QUICK, trials=2, space={RATE: [0.03]})
+    run = dist_iova.train(data, tmp_path / "run", config=tmp_path / "recipe.yaml", quiet=True)
+    assert (run.config["model"]["name"], 10 <= run.config["model"]["penalty"] <= 1000) == ("iova-plus", True)
+    assert run.metrics()[run.best_epoch - 1]["validation/ndcg@10"] == pytest.approx(summary["best"])
+
+
 def test_the_test_split_decides_nothing_and_the_seed_does(tmp_path):
     stores = [
         dist_iova.prepare(LOG, tmp_path / str(seed), test=planted_tastes(120, 60, 900, tastes=5, seed=seed))

@@ -19,6 +19,12 @@ _NARROW = f"translate({{0}}, '{_FULL_WIDTH}\N{MINUS SIGN}\N{NO-BREAK SPACE}', '+
 # Those that can mean only one day. 01/02/2024 cannot.
 _DAYS = "%d.%m.%Y", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y", "%b %d %Y", "%Y-%m-%d", "%Y/%m/%d"
 _CLOCKS = "", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p"
+# Of HTTP, mail, web servers' logs and ISO 8601's basic form. Those with an offset are parsed apart, because DuckDB
+# carries one row's offset over to a later row that has none.
+_IN_UTC = ["%a, %d %b %Y %H:%M:%S GMT", "%Y%m%dT%H%M%S", "%Y%m%dT%H%M%SZ"]
+_WITH_OFFSET = ["%a, %d %b %Y %H:%M:%S %z", "%d/%b/%Y:%H:%M:%S %z", "%Y%m%dT%H%M%S%z"]
+# DuckDB knows no summer time by its name, and takes BST for Bangladesh's.
+_SUMMER_TIMES = {"BST": "+01", "CEST": "+02", "EEST": "+03", "EDT": "-04", "CDT": "-05", "MDT": "-06", "PDT": "-07"}
 
 
 def id_type(types: set[str]) -> pa.DataType:
@@ -63,6 +69,9 @@ def _id(role: str, kind: str, numbered: bool) -> str:
     if kind in _INTEGERS:
         return cell if kind in _SIGNED else whole_float(cell, role, kind)
     text = f"{cell}::VARCHAR"
+    if kind == "BLOB":  # as Hive and Impala write text
+        refusal = f"error('it has the binary {role} id ' || left({text}, 40) || '; give ids as integers or text')"
+        text = f"CASE WHEN {cell} IS NOT NULL THEN coalesce(try(decode({cell})), {refusal}) END"
     if numbered:
         number = f"try_cast({text} AS BIGINT)"
         signal = f"error('{NOT_INTEGER}{role}')"
@@ -124,10 +133,14 @@ def _time(kind: str, pattern: str | None) -> tuple[str, dict[str, Any]]:
     tidy = f"trim({_NARROW.format(text)})"
     exact = f"try_cast({tidy} AS DECIMAL(38, 18))"
     # The cast keeps microseconds only, so the fraction is taken from the text.
-    fraction = rf"('0' || regexp_extract({text}, ':\d\d(\.\d+)', 1))::DOUBLE"
-    offset_joined = rf"regexp_replace({text}, ' ([-+]\d\d:?\d\d)$', '\1')"
-    iso = f"coalesce(try_cast({text} AS TIMESTAMPTZ), try_cast({offset_joined} AS TIMESTAMPTZ))"
-    worded = f"try_strptime({tidy}, {[day + clock for day in _DAYS for clock in _CLOCKS]})"
+    fraction = rf"('0.' || regexp_extract({text}, ':\d\d[.,](\d+)', 1))::DOUBLE"
+    respelt = rf"replace(regexp_replace({text}, ' ([-+]\d\d(:?\d\d)?)$', '\1'), ',', '.')"
+    for zone, offset in _SUMMER_TIMES.items():
+        respelt = f"replace({respelt}, ' {zone}', '{offset}')"
+    as_given = f"CASE WHEN NOT contains({text}, ' BST') THEN try_cast({text} AS TIMESTAMPTZ) END"
+    iso = f"coalesce({as_given}, try_cast({respelt} AS TIMESTAMPTZ))"
+    in_utc = [day + clock for day in _DAYS for clock in _CLOCKS] + _IN_UTC
+    worded = f"coalesce(try_strptime({tidy}, {in_utc}), try_strptime({tidy}, {_WITH_OFFSET})::TIMESTAMP)"
     return (
         rf"""CASE
         WHEN regexp_full_match({text}, '-?\d+') THEN {_moment(text)}

@@ -28,7 +28,7 @@ def earlier_parts(store: Store, matrix: sp.csr_array, user_ids: pa.Array, item_i
         known = np.flatnonzero(old_user[piece.users] >= 0)
         rows = old.take(old_user[piece.users][known].astype(np.int64)).renumbered(new_item, len(item_ids))
         owner, part = np.divmod(np.repeat(np.arange(rows.users * PARTS), np.diff(rows.offsets)), PARTS)
-        before = known[owner] << 32 | rows.indices
+        before = known[owner].astype(np.int64) << 32 | rows.indices
         today = np.append(piece.owners << 32 | matrix.indices[piece.events], np.iinfo(np.int64).max)
         places = np.searchsorted(today, before)
         found = today[places] == before

@@ -71,7 +71,7 @@ def open_lists(text: Text, name: str, chooser: ColumnChooser) -> Source:
     headed = any(_is_headed(first, chooser) for first in _rows(text)[:1])
     line = "line" if options.sep else "replace(replace(line, chr(9), ' '), ',', ' ')"
     query = f"""
-        SELECT cells[1] AS user_cell, CASE WHEN len(cells) > 1 THEN cells[2:] ELSE [NULL] END AS item_cell
+        SELECT cells[1] AS user_cell, cells[2:] AS item_cell
         FROM (SELECT list_filter(string_split({line}, $sep), lambda cell: cell != '') AS cells
               FROM read_csv($path, header = false, auto_detect = false, hive_partitioning = false, compression = 'none',
                             columns = {{'line': 'VARCHAR'}}, sep = chr(31), quote = '', escape = '',

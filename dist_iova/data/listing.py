@@ -2,7 +2,6 @@
 
 import glob
 import re
-import shutil
 import tempfile
 import zipfile
 import zlib
@@ -53,9 +52,10 @@ def here(file: LogFile) -> Iterator[list[LogFile]]:
 
 def _unzip(path: Location, folder: Path) -> None:
     try:
-        with fetched(path) as file:
-            shutil.unpack_archive(file, folder, "zip")
-    except (shutil.ReadError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        # shutil would silently pass over a member with two dots in a row in its name.
+        with fetched(path) as file, zipfile.ZipFile(file) as archive:
+            archive.extractall(folder)
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
         raise InputError(f"{path} cannot be read: {error}. Check that it is whole and has no password.") from None
 
 

@@ -119,7 +119,8 @@ class _Reader:
     def _add(self, source: Source, name: str) -> None:
         query, types = source.query, self._types(source.query, source)
         if types["item"].endswith("]"):  # a row for each user, with a list of items
-            query = f"SELECT * REPLACE (unnest(item_cell) AS item_cell) FROM ({query})"
+            items = "CASE WHEN len(item_cell) > 0 THEN item_cell ELSE [NULL] END"  # so that an empty one is counted
+            query = f"SELECT * REPLACE (unnest({items}) AS item_cell) FROM ({query})"
             types = self._types(query, source)
         for role, seen in self.id_types.items():
             seen.add(types[role])

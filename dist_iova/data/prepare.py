@@ -60,7 +60,8 @@ def prepare_store(
         log = replace(log, matrix=_pattern(log.matrix))
     given = None
     if test is not None:
-        given = _align_test(read_log(test, ColumnChooser(options, log.layout)), whole, log, before)
+        untimed = ColumnChooser(options.model_copy(update={"time": None}), log.layout)
+        given = _align_test(read_log(test, untimed), whole, log, before)
         dropped |= given.dropped
     notes = {"split": options.split, "unknown_test_users": given.unknown_users if given else 0, "dropped": dropped}
 

@@ -32,7 +32,9 @@ def open_json(database: duckdb.DuckDBPyConnection, text: Text, name: str, choose
             f'{name} has a value that is not an object. Give one for each event, as {{"user": 1, "item": 2}}.'
         )
     leaves = [leaf for record in records for leaf in _leaves(record)]
-    keys = list(dict.fromkeys(key for key, _ in leaves))
+    found_keys, filled = dict.fromkeys(key for key, _ in leaves), {key for key, value in leaves if value is not None}
+    objects = {key[:depth] for key in found_keys for depth in range(1, len(key))}
+    keys = [key for key in found_keys if key in filled or key not in objects]  # a null object is no column
     layout = chooser.choose([".".join(key) for key in keys], True, name)
 
     cells, pointers = [], []
@@ -55,7 +57,7 @@ def _leaves(record: dict[str, Any], above: tuple[str, ...] = ()) -> Iterator[tup
     for key, value in record.items():
         if isinstance(value, dict):
             yield from _leaves(value, (*above, key))
-        elif value is not None:
+        else:
             yield (*above, key), value
 
 

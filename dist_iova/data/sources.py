@@ -3,14 +3,16 @@
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import duckdb
 import pyarrow as pa
+import pyarrow.compute as pc
 import scipy.sparse as sp
 
 from dist_iova.data.columns import ColumnChooser, Source, own_places
@@ -97,10 +99,31 @@ def _open_parquet(database: duckdb.DuckDBPyConnection, path: Path, name: str, ch
     clause = "FROM read_parquet($path, hive_partitioning = false, int96_as = 'timestamp_ns')"
     rows = database.execute("SELECT num_rows FROM parquet_file_metadata($path)", parameters).fetchall()[0][0]
     require_within(rows, MOST_ROWS, "rows", name)
-    names = [column[0] for column in database.execute(f"DESCRIBE {clause}", parameters).fetchall()]
-    layout = chooser.choose(names, True, name)
-    cells = ", ".join(f"#{place + 1} AS {role}_cell" for role, place in own_places(layout).items())
-    return Source(f"SELECT {cells} {clause}", parameters, layout)
+    names, routes = _columns(column[:2] for column in database.execute(f"{clause} LIMIT 0", parameters).description)
+    layout, cells = chooser.choose(names, True, name), []
+    for role, place in own_places(layout).items():
+        column, *fields = (step + 1 for step in routes[place])
+        cells.append(f"{reduce('struct_extract_at({}, {})'.format, fields, f'#{column}')} AS {role}_cell")
+    return Source(f"SELECT {', '.join(cells)} {clause}", parameters, layout)
+
+
+def _columns(top: Iterable[tuple[str, Any]]) -> tuple[list[str], list[list[int]]]:
+    """Their names, and the positions that lead to each. Nested fields come last, so no column's position changes."""
+    names, routes = [], []
+    waiting = [(name, kind, [place]) for place, (name, kind) in enumerate(top)]
+    for name, kind, route in waiting:
+        fields = _fields(kind)
+        waiting += [(f"{name}.{key}", inner, [*route, place]) for place, (key, inner) in enumerate(fields)]
+        names.append(f"{name} (nested)" if fields else name)
+        routes.append(route)
+    return names, routes
+
+
+def _fields(kind: Any) -> list[tuple[str, Any]]:
+    """Of an Arrow type or a DuckDB type."""
+    if isinstance(kind, pa.DataType | pa.Schema):
+        return [(field.name, field.type) for field in kind] if isinstance(kind, pa.StructType | pa.Schema) else []
+    return list(kind.children) if kind.id == "struct" else []
 
 
 def open_table(database: duckdb.DuckDBPyConnection, given: Any, chooser: ColumnChooser) -> Source:
@@ -114,18 +137,26 @@ def open_table(database: duckdb.DuckDBPyConnection, given: Any, chooser: ColumnC
         if "rating" not in chooser.roles and (entries.data[stored] == 1).all():
             table = table.drop_columns("rating")  # ones mark events
     elif not from_pandas:
-        if not hasattr(given, "__arrow_c_stream__"):
-            raise InputError(
-                f"{describe(given)} is not a log. Give a path, a data frame, an Arrow table or a scipy matrix."
-            )
-        table = pa.table(given)
-    layout = chooser.choose(list(map(str, table.columns if from_pandas else table.column_names)), True, describe(given))
-    places = {f"{role}_cell": column["position"] for role, column in layout.items()}
-    cells = {
-        name: _from_pandas(table.iloc[:, place]) if from_pandas else table[place] for name, place in places.items()
-    }
+        table = _as_arrow(given)
+    names, routes = (list(map(str, table.columns)), []) if from_pandas else _columns(_fields(table.schema))
+    layout, cells = chooser.choose(names, True, describe(given)), {}
+    for role, place in own_places(layout).items():
+        if from_pandas:
+            cells[f"{role}_cell"] = _from_pandas(table.iloc[:, place])
+        else:
+            cells[f"{role}_cell"] = reduce(pc.struct_field, routes[place][1:], table[routes[place][0]])
     database.register("given", pa.table(cells))
     return Source("FROM given", {}, layout)
+
+
+def _as_arrow(given: Any) -> pa.Table:
+    fix = "Give a path, a data frame, an Arrow table or a scipy matrix."
+    if not hasattr(given, "__arrow_c_stream__"):
+        raise InputError(f"{describe(given)} is not a log. {fix}")
+    try:
+        return pa.table(given)
+    except pa.ArrowException as error:  # a single column, or a type that Arrow lacks
+        raise InputError(f"{describe(given)} is not a log that Arrow can read ({error}). {fix}") from None
 
 
 def _from_pandas(column: Any) -> pa.Array:

@@ -39,7 +39,6 @@ class Audience:
 
     @classmethod
     def of(cls, run: RunFolder, store: Store) -> "Audience":
-        """`run` is the one that the user named, not its refit, whose data has a hash of its own."""
         if store.hash == run.data["hash"]:
             return cls(store.matrix, store.user_ids, strangers=False)
         require_serves_strangers(run)

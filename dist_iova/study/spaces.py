@@ -40,7 +40,9 @@ _VAE: Space = {
 _KNN: Space = {"model.shrink": _log(0.5, 500)}  # each trial validates its own numbers of neighbours
 
 SPACES: dict[str, Space] = {
-    **dict.fromkeys(("iova", "iova-plus", *VARIANTS), _VAE),
+    **dict.fromkeys(("iova", *VARIANTS), _VAE),
+    # Its beta is for a history of the mean length. Each trial validates its own share.
+    "iova-plus": _VAE | {"model.beta": _log(0.15, 2.4), "model.penalty": _log(10, 1000)},
     "mult-vae": _VAE | {_RATE: _log(3e-4, 5e-3)},
     "evcf": _VAE | {_RATE: _log(3e-4, 5e-3), "model.latent": _FACTORS},
     "mult-dae": {

@@ -36,9 +36,7 @@ def store_for(name: str, data: DataSet, given: Address | None, home: Path, study
         if not path.exists():
             log.info("Preparing %s.", name)
             if not logs and data.fetch:
-                from dist_iova.data.fetch import fetch
-
-                logs = [fetch(data.fetch)]
+                logs = [api.fetch(data.fetch)]
             api.prepare(logs, path, test=tests or None, **data.prepare)
     return Store.open(path)
 

@@ -29,7 +29,7 @@ def read_titles(path: str | os.PathLike[str], reading: Mapping[str, Any]) -> Tit
     from dist_iova.data.columns import ColumnChooser, LogOptions
     from dist_iova.data.logs import read_log
 
-    log = read_log(path, ColumnChooser(override(LogOptions(user=0, item=1, header=False), reading)))
+    log = read_log(path, ColumnChooser(override(LogOptions(user=0, item=1, header=False, trim=False), reading)))
     pairs = log.matrix.tocoo()
     ids, titles = as_text(log.user_ids).take(pairs.row), as_text(log.item_ids).take(pairs.col)
     return dict(zip(ids.to_pylist(), titles.to_pylist(), strict=True))
@@ -37,7 +37,7 @@ def read_titles(path: str | os.PathLike[str], reading: Mapping[str, Any]) -> Tit
 
 def vector_maps(run: RunFolder, store: Store | None, titles: Titles, whose: str) -> Section:
     """Users need the store."""
-    rng, counts = np.random.default_rng(0), run.item_counts
+    rng, counts = np.random.default_rng(0), run.served.item_counts
     items = (rng.permutation(len(run.item_ids)) if counts is None else np.argsort(-counts, kind="stable"))[:MOST_POINTS]
     names = [titles.get(each, each) for each in as_text(run.item_ids.take(items)).to_pylist()]
     vectors = item_vectors(run)[items]
