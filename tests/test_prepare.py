@@ -128,9 +128,12 @@ def test_every_kind_of_source_and_any_row_order_give_the_same_split(tmp_path):
 @pytest.mark.parametrize("kind", [pa.string(), pa.large_string(), pa.dictionary(pa.int8(), pa.string())])
 def test_text_columns_in_tiny_chunks(kind, tmp_path):
     column = pa.chunked_array([pa.array([value], kind) for value in ("b", "a", "b")])
-    pq.write_table(pa.table({"user": column, "item": ["x", "y", "z"]}), tmp_path / "log.parquet", row_group_size=1)
-    store = dist_iova.prepare(tmp_path / "log.parquet", tmp_path / "out")
-    assert events(store, EVERYTHING) == {("b", "x"), ("a", "y"), ("b", "z")}
+    table = pa.table({"user": column, "item": ["x", "y", "z"]})
+    pq.write_table(table, tmp_path / "log.parquet", row_group_size=1)
+    for name, source in {"table": table, "file": tmp_path / "log.parquet"}.items():
+        store = dist_iova.prepare(source, tmp_path / name)
+        assert events(store, EVERYTHING) == {("b", "x"), ("a", "y"), ("b", "z")}
+        assert store.user_ids.type == pa.large_string()
 
 
 def test_every_dropped_row_is_counted_by_cause(tmp_path):
