@@ -37,14 +37,13 @@ def main() -> None:
         fresh = dist_iova.train(today, folder / "fresh", model=given.model, quiet=True)
         warm = dist_iova.train(today, folder / "warm", warm_start=first, quiet=True)
         scores = [[record["validation/ndcg@10"] for record in run.metrics()] for run in (fresh, warm)]
-        reached = next((epoch for epoch, score in enumerate(scores[1], 1) if score >= max(scores[0])), None)
         print(
             f"{1 - old.mean():.1%} new events; {warm.origin['warm_start']['moved_events']} held-out events seen before"
         )
         for name, run, own in zip(("fresh", "warm"), (fresh, warm), scores, strict=True):
             test, seconds = dist_iova.evaluate(run)["ndcg@10"], run.metrics()[-1]["elapsed_seconds"]
             print(f"{name}: {max(own):.4f} at epoch {run.best_epoch} of {len(own)}, test {test:.4f}, {seconds:.0f} s")
-        print(f"warm reaches fresh at epoch {reached}: {' '.join(f'{score:.4f}' for score in scores[1])}")
+        print("warm over fresh's best, by epoch:", *(f"{score / max(scores[0]):.2%}" for score in scores[1]))
 
 
 if __name__ == "__main__":

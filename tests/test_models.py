@@ -21,10 +21,10 @@ from helpers import ALONE, SMALL, distance, rows_of, run_epoch, trainer_for, wei
 both_models = pytest.mark.parametrize("name", ["iova", "mult-vae"])
 
 
-def build(settings, items=70):
+def build(settings, items=70, precision="fp32"):
     model = models.build(
         models.configure(settings),
-        open_catalogue({"items": items, "users": 9, "training_users": 9, "train": 99}, "numba", "fp32", ALONE),
+        open_catalogue({"items": items, "users": 9, "training_users": 9, "train": 99}, "numba", precision, ALONE),
     )
     model.initialise(0, torch.full((items,), 0.1))
     return model
@@ -133,8 +133,11 @@ def test_the_kl_weight_warms_up_by_epoch():
 
 
 @both_models
-def test_an_empty_row_and_a_huge_variance_give_a_finite_loss(name):
-    model = build(SMALL | {"model.name": name})
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_an_empty_row_and_a_huge_variance_give_a_finite_loss(name, precision):
+    model = build(SMALL | {"model.name": name}, precision=precision)
+    table = model.autoencoder.head.weight
+    table.rounded = table.padded.bfloat16() if table.rounds else None  # as training does
     model.autoencoder.encoder[-1].bias.data[12:] = 200
     assert model.evidence_bound(batch_of(rows_of([], [3]), model), {})["loss"].isfinite()
 

@@ -25,7 +25,7 @@ models:
   - {label: IOVA-CF, model: iova, group: baseline, data: *tuned, tune: *search,
      per_data: {ml-1m: {tune: null}, electronics: {tune: null}}}
   - {label: RecVAE, model: recvae, group: baseline, data: [ml-1m, book-crossing], tune: *search,
-     per_data: {ml-1m: {recipe: ml-1m-recvae, tune: null}}}
+     per_data: {ml-1m: {recipe: ml-1m-recvae, tune: null}, book-crossing: {tune: {trials: 4}}}}
   - {label: MacridVAE, model: macridvae, group: baseline, data: *tuned, tune: *search,
      per_data: {ml-1m: {recipe: ml-1m-macridvae, tune: null}, electronics: {tune: null}}}
 

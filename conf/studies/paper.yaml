@@ -50,8 +50,8 @@ models:
     model: recvae
     group: baseline
     tune: *search
-    per_data: {ml-1m: {recipe: ml-1m-recvae, tune: null}}
-  - {label: EVCF, model: evcf, group: baseline, tune: *search, per_data: {ml-1m: {tune: {trials: 5}}}}
+    per_data: {ml-1m: {recipe: ml-1m-recvae, tune: null}, book-crossing: {tune: {trials: 4}}}
+  - {label: EVCF, model: evcf, group: baseline, tune: {trials: 4}}
 
   - {label: IOVA-CF untuned, model: iova, group: ablation}
   - {label: ML, model: iova-ml, group: ablation}

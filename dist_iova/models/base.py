@@ -79,7 +79,7 @@ class Model(nn.Module, ABC):
         return None
 
     def training_defaults(self) -> dict[str, Any]:
-        """What `auto` means in the `train` settings, where this model differs."""
+        """What `auto` means in the `train` settings, where this model differs. `batches` is how many an epoch."""
         return {}
 
     def resolved_settings(self) -> dict[str, Any]:

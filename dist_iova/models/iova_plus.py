@@ -26,7 +26,11 @@ from dist_iova.ops.layers import Catalogue, Ranker
 _SHARES = tuple(tenths / 10 for tenths in range(1, 10))
 _LONG_HISTORY = 50  # events a user
 _SAMPLED_FROM = 1 << 15  # items
-_ROWS_AT_LEAST = 64  # of a product with the head, which would else wait on memory
+_ROWS_AT_LEAST = 128  # of a product with the head, which would else wait on memory
+
+
+class _OptimizerSettings(OptimizerSettings):
+    learning_rate: PositiveFloat | Auto = "auto"  # type: ignore[assignment]
 
 
 class IovaPlusSettings(IovaSettings):
@@ -35,7 +39,7 @@ class IovaPlusSettings(IovaSettings):
     likelihood: Literal["bernoulli"] = "bernoulli"
     dropout: Fraction | Auto = "auto"  # type: ignore[assignment]
     beta: NonNegativeFloat | Auto = "auto"  # type: ignore[assignment]  # for a history of the mean length
-    optimizer: OptimizerSettings = OptimizerSettings(learning_rate=2e-3)
+    optimizer: _OptimizerSettings = _OptimizerSettings()
     averaged_epochs: PositiveInt | Auto = "auto"
     neighbours: PositiveInt | Auto = "auto"
     penalty: PositiveFloat | Auto = "auto"
@@ -44,10 +48,15 @@ class IovaPlusSettings(IovaSettings):
     share: Annotated[float, Field(ge=0, le=1)] | Auto = "auto"  # of that term
 
 
+def _has_long_histories(catalogue: Catalogue) -> bool:
+    return catalogue.events >= _LONG_HISTORY * catalogue.training_users
+
+
 def _usual(catalogue: Catalogue) -> dict[str, Any]:
     """What `auto` means. Each row has what validated best for short histories, and for long ones."""
     root = (catalogue.events / catalogue.items) ** 0.5
     table = {
+        "learning_rate": (min(max(2 / catalogue.training_users**0.5, 2e-3), 8e-3), 2e-3),
         "depth": (0, 3),
         "dropout": (0.5, 0.6),
         "beta": (0.6, 0.5),
@@ -58,9 +67,7 @@ def _usual(catalogue: Catalogue) -> dict[str, Any]:
         "power": (0.5, 1.0),
         "share": (0.3, 0.5),
     }
-    usual: dict[str, Any] = {
-        name: both[catalogue.events >= _LONG_HISTORY * catalogue.training_users] for name, both in table.items()
-    }
+    usual: dict[str, Any] = {name: both[_has_long_histories(catalogue)] for name, both in table.items()}
     # Fitting costs items × neighbours², which this keeps under 2³⁰ up to a million items.
     while usual["neighbours"] > 32 and catalogue.items * usual["neighbours"] ** 2 > 1 << 30:
         usual["neighbours"] //= 2
@@ -76,7 +83,10 @@ class IovaPlus(Iova):
 
     def __init__(self, settings: IovaPlusSettings, catalogue: Catalogue) -> None:
         usual = _usual(catalogue) | ({"depth": 0} if settings.encoder_layers else {})
+        rate = {"learning_rate": usual.pop("learning_rate")}
         self._chosen = {name: value for name, value in usual.items() if getattr(settings, name) == "auto"}
+        if settings.optimizer.learning_rate == "auto":
+            self._chosen["optimizer"] = settings.optimizer.model_copy(update=rate)
         super().__init__(settings.model_copy(update=self._chosen), catalogue)
         self.averaged = self.new_autoencoder().requires_grad_(False)
         self.item_item = ItemItem(catalogue, min(self.settings.neighbours, catalogue.items))
@@ -99,7 +109,8 @@ class IovaPlus(Iova):
         return Dial("share", self.share, _SHARES) if "share" in self._chosen else None
 
     def training_defaults(self) -> dict[str, Any]:
-        return {"head": "sampled"} if self.catalogue.items >= _SAMPLED_FROM else {}
+        batches: dict[str, Any] = {} if _has_long_histories(self.catalogue) else {"batches": 64}
+        return batches | ({"head": "sampled"} if self.catalogue.items >= _SAMPLED_FROM else {})
 
     def resolved_settings(self) -> dict[str, Any]:
         return {name: value for name, value in self._chosen.items() if name != "share"}

@@ -21,6 +21,7 @@ import torch
 from dist_iova import api
 from dist_iova.cluster.launch import local_device
 from dist_iova.cluster.workers import Count
+from dist_iova.config import gather_changes
 from dist_iova.data.feed import Feed
 from dist_iova.data.matrix import TRAIN, Matrix
 from dist_iova.data.split import split
@@ -63,6 +64,8 @@ def bench(
     with tempfile.TemporaryDirectory(prefix="dist-iova-") as folder:
         scratch = Path(folder)
         store = store_to_time(data, users, scratch / "data", yardstick)
+        if yardstick and "model.name" not in gather_changes(config, model, settings):
+            model = "iova"  # the yardstick has no iova-plus
         training = {"model": model, "config": config, "workers": workers}
         settings = {**(settings or {}), "train.epochs": epochs, "train.patience": epochs}
         device = local_device(settings.get("train.device", "auto"))
@@ -166,7 +169,7 @@ def _floors(run: RunFolder, device: torch.device) -> dict[str, float | None]:
     if not isinstance(model, Vae) or not model.fused:
         return {}
     ops, product = model.ops, 2 * model.autoencoder.head.weight.values.numel()
-    state_bytes = 3 * sum(tensor.nbytes for tensor in model.state_dict().values())
+    state_bytes = 3 * sum(tensor.nbytes for tensor in model.autoencoder.state_dict().values())
     arithmetic = 3 * product * users / machine.flops_per_second(ops, device, train["precision"])
     traffic = 2 * state_bytes * math.ceil(users / train["batch_size"]) / machine.bytes_per_second(device)
     applies = train["head"] == "exact" and run.execution["workers"] == 1

@@ -24,7 +24,8 @@ def resolve_training(config: Config, summary: dict[str, Any], device: torch.devi
     model = outline(config, summary)
     _refuse_mismatches(model, config, summary)
     own = model.training_defaults()
-    usual_size = own.get("batch_size", min(max(2 ** round(math.log2(users / 32)), 32), 1024))
+    batches = own.pop("batches", 32)
+    usual_size = own.get("batch_size", min(max(2 ** round(math.log2(users / batches)), 32), 1024))
     batch_size = usual_size if train.batch_size == "auto" else train.batch_size
     steps_per_epoch = math.ceil(users / batch_size)
 
