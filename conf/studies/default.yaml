@@ -12,7 +12,8 @@ data:
     log: BX-Book-Ratings.csv
     prepare: {<<: *protocol, encoding: latin-1}
   electronics: {fetch: amazon-electronics, prepare: *protocol}
-  gowalla: {log: train.txt, test: test.txt}
+  gowalla: {log: train.txt, test: test.txt} # a tenth of train.txt is held out for validation
+  gowalla-whole: {log: train.txt, test: test.txt, prepare: {split: none}} # as published figures are made
 
 models:
   - {label: iova-plus, model: iova-plus}
