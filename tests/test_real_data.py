@@ -42,7 +42,7 @@ def test_gowallas_lists_with_their_own_test_file(tmp_path):
     assert (summary["train"] + summary["validation"], summary["test"], summary["users"]) == (810_128, 217_242, 29_858)
 
 
-@pytest.mark.parametrize(("model", "floor"), [("iova", 0.275), ("mult-vae", 0.247)])
+@pytest.mark.parametrize(("model", "floor"), [("iova-plus", 0.299), ("iova", 0.275), ("mult-vae", 0.247)])
 def test_default_quality_on_movielens_1m(model, floor, tmp_path):
     store = dist_iova.prepare(real_data("ml-1m/ratings.csv.gz"), tmp_path / "data", **TEN_CORE)
     assert dist_iova.evaluate(dist_iova.train(store, tmp_path / "run", model=model, quiet=True))["ndcg@10"] >= floor

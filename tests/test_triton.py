@@ -24,7 +24,12 @@ TINY = {
     "model.latent": 3,
     "model.warmup_epochs": 2,
 }
-TINY_IOVA = TINY | {"model.discriminator_layers": [6], "model.autoencoder_steps": 2, "model.discriminator_steps": 2}
+TINY_IOVA = (
+    TINY
+    | {"model.discriminator_layers": [6], "model.autoencoder_steps": 2, "model.discriminator_steps": 2}
+    | {"model.name": "iova"}
+)
+TINY_PLUS = TINY_IOVA | {"model.name": "iova-plus", "model.depth": 2, "model.width": 4, "model.neighbours": 5}
 TRITON = {"train.kernels": "triton", "train.device": DEVICE.type}
 
 
@@ -57,6 +62,7 @@ def test_every_kernel_compiles_for_sm_90():
     "settings",
     [
         TINY_IOVA,
+        TINY_PLUS,
         TINY | {"model.name": "mult-vae", "train.stream": True},
         TINY_IOVA | {"train.head": "sampled", "train.negatives": 9},
         {"model.name": "wmf", "model.factors": 3, "train.epochs": 1},
@@ -64,7 +70,7 @@ def test_every_kernel_compiles_for_sm_90():
         {"model.name": "ease"},
         {"model.name": "bpr", "model.factors": 3, "train.epochs": 1},
     ],
-    ids=["iova", "mult-vae-streamed", "sampled", "wmf", "cdae", "ease", "bpr"],
+    ids=["iova", "iova-plus", "mult-vae-streamed", "sampled", "wmf", "cdae", "ease", "bpr"],
 )
 def test_training_matches_the_plain_path(tiny, settings, tmp_path):
     plain = train(tiny, tmp_path / "plain", settings | {"train.kernels": "plain", "train.device": "cpu"})
@@ -75,6 +81,7 @@ NARROW = {"train.epochs": 1, "train.batch_size": 4, "train.precision": "fp32"}
 REPLAYED = {
     "users": TINY_IOVA | {"parallel.layout": "users"},
     "items": TINY_IOVA | {"parallel.layout": "items", "model.likelihood": "multinomial"},
+    "iova-plus": TINY_PLUS | {"parallel.layout": "items"},
     "recvae": NARROW | {"model": {"name": "recvae", "width": 4, "depth": 2, "latent": 3, "encoder_passes": 1}},
     "cdae": NARROW | {"model": {"name": "cdae", "width": 3}},
 }
