@@ -1,4 +1,4 @@
-"""Times each job through the command line and through Python, on synthetic logs of three sizes.
+"""Times each job through the command line and through Python, on synthetic logs of two sizes.
 
 python benchmarks/interfaces.py
 """
@@ -18,7 +18,7 @@ import pyarrow.csv
 import dist_iova
 from dist_iova.data.synthetic import planted_tastes
 
-USERS, ITEMS, DRAWS_A_USER = (3_000, 30_000, 300_000), 20_000, 40
+USERS, ITEMS, DRAWS_A_USER = (3_000, 100_000), 20_000, 40
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -52,6 +52,12 @@ def time_jobs(folder: Path, users: int) -> dict[str, tuple[float, float]]:
             ["recommend", run, "--history", log, "--out", folder / "a.csv"],
             lambda: dist_iova.recommend(run, folder / "b.csv", history=log),
         ),
+        "similar, every item": (
+            ["similar", run, "--out", folder / "c.parquet"],
+            lambda: dist_iova.similar(run, folder / "d.parquet"),
+        ),
+        "export": (["export", run, "--out", folder / "a"], lambda: dist_iova.export(run, folder / "b")),
+        "report": (["report", run, "--out", folder / "c"], lambda: dist_iova.report(run, folder / "d")),
     }
     return {name: (seconds(partial(command, *words)), seconds(call)) for name, (words, call) in jobs.items()}
 
@@ -68,9 +74,9 @@ def main() -> None:
 
         print(f"\n--help: {np.median([seconds(partial(command, '--help')) for _ in range(9)]):.2f} s")
         wide = dist_iova.train(
-            folders[2] / "data", Path(scratch, "wide"), model="mult-vae", settings={"train.epochs": 1}, quiet=True
+            folders[1] / "data", Path(scratch, "wide"), model="mult-vae", settings={"train.epochs": 1}, quiet=True
         )
-        for name, run in (("iova-plus", folders[2] / "run"), ("mult-vae", wide.path)):
+        for name, run in (("iova-plus", folders[1] / "run"), ("mult-vae", wide.path)):
             request = partial(dist_iova.load(run, device="cpu").recommend, [list(range(0, 1000, 20))], 100)
             times = 1000 * np.array([seconds(request) for _ in range(500)])
             print(
