@@ -141,7 +141,7 @@ class Trainer:
     def _note_epoch(self, record: dict[str, float], run: RunFolder, saves: Saves) -> None:
         now = self.standing
         # With nothing to validate on, the latest weights are the best.
-        score = self._merit(record) if len(self.validation_users) else now.epochs
+        score = self._merit(record) if f"validation/{self.config.train.metric}" in record else now.epochs
         with self.fitter.watch(SAVING):
             saves.require_claim()
             self.group.led(partial(run.append_metrics, record))
