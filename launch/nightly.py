@@ -60,7 +60,7 @@ def run_night(job: Job, *, fresh: bool = False) -> dict[str, Any]:
     warm_start = None if fresh else last.get("run")
     options: dict[str, Any] = {"refit": True} | job.model_dump()["train"]
     run = dist_iova.train(store, night / "run", warm_start=warm_start, **options)
-    metric, best = run.config["train"]["metric"], run.metrics()[run.best_epoch - 1]
+    metric, best = run.config["train"]["metric"], run.best_record()
     if (score := best.get(f"validation/{metric}")) is None:
         raise dist_iova.DistIovaError("The gate has no clean validation events to judge by. Give --fresh.")
     if last.get("metric") == metric:

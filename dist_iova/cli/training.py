@@ -16,7 +16,6 @@ from dist_iova.cli.common import (
     Recipe,
     Run,
     Workers,
-    given,
     show,
     show_metrics,
 )
@@ -51,8 +50,17 @@ def train(
     from dist_iova.config import parse_overrides
 
     settings = parse_overrides(overrides or [])
-    start = {"resume": resume, "warm_start": warm_start, "refit": refit}
-    run = api.train(data, out, model=model, config=config, settings=settings, workers=workers, **given(**start))
+    run = api.train(
+        data,
+        out,
+        model=model,
+        config=config,
+        settings=settings,
+        workers=workers,
+        resume=resume,
+        warm_start=warm_start,
+        refit=refit,
+    )
     records, metric, events = run.metrics(), run.config["train"]["metric"], run.served.data["summary"]
     score = records[run.best_epoch - 1].get(f"validation/{metric}")
     print(

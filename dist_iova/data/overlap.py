@@ -23,8 +23,12 @@ def trained_on_in(earlier: Store, departed: Hashes, store: Store) -> Places:
     matrix, found = store.matrix, []
     for part in (VALIDATION, TEST):
         places = places_of(matrix, part)
-        seen = _parts_in(earlier, store, part, matrix.indices[places]) == TRAIN.start
-        found.append(places[seen | np.isin(_hashes(store, part, places), departed) if len(departed) else seen])
+        items = matrix.indices[places]
+        seen = _parts_in(earlier, store, part, items) == TRAIN.start
+        if len(departed):
+            users = np.repeat(np.arange(matrix.users), matrix.lengths(part))
+            seen |= np.isin(_pair_hashes(store, users, items), departed)
+        found.append(places[seen])
     return np.concatenate(found)
 
 
@@ -39,11 +43,6 @@ def departed_from(earlier: Store, store: Store) -> Hashes:
 def _parts_in(other: Store, store: Store, part: Parts, indices: NDArray[np.int32]) -> NDArray[np.int8]:
     events = from_rows(store.matrix.lengths(part), indices, np.ones(len(indices), bool), store.matrix.items)
     return earlier_parts(other, events, store.user_ids, store.item_ids)
-
-
-def _hashes(store: Store, part: Parts, places: Places) -> Hashes:
-    users = np.repeat(np.arange(store.matrix.users), store.matrix.lengths(part))
-    return _pair_hashes(store, users, store.matrix.indices[places])
 
 
 def _pair_hashes(store: Store, users: NDArray[np.integer], items: NDArray[np.integer]) -> Hashes:

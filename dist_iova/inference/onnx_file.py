@@ -55,8 +55,7 @@ def write_onnx(run: RunFolder, model: Model, path: Path) -> None:
 
 def _require_same_scores(traced: Tensor, example: Tensor, model: Model) -> None:
     known, device = (example >= 0) & (example < model.catalogue.items), model.catalogue.device
-    offsets = torch.nn.functional.pad(known.sum(1).cumsum(0), (1, 0))
-    history = Rows.packed(example[known].to(device, torch.int32), offsets.to(device)).of_strangers()
+    history = Rows.of_lengths(example[known].to(device, torch.int32), known.sum(1).to(device)).of_strangers()
     with torch.no_grad(), tensor_cores(False):
         items, scores = (tensor.cpu() for tensor in model.lists(history, history, 100))
     errors = (traced.gather(1, items.clamp(min=0)) - scores)[items >= 0]

@@ -178,9 +178,12 @@ class RunFolder:
         log.warning("The refit of %s is not finished, so its first weights are used. Give --resume.", self.path)
         return self
 
+    def best_record(self) -> dict[str, float]:
+        return self.metrics()[self.best_epoch - 1]
+
     def chosen_settings(self) -> dict[str, float]:
         """What validation made of the model's `auto` settings."""
-        record, settings = self.metrics()[self.best_epoch - 1], self.config["model"]
+        record, settings = self.best_record(), self.config["model"]
         found = {name: record.get(f"solve/{name}") for name, value in settings.items() if value == "auto"}
         return {f"model.{name}": value for name, value in found.items() if value is not None}
 
