@@ -1,3 +1,4 @@
+import gc
 import os
 import pickle
 import subprocess
@@ -105,6 +106,7 @@ def _rank(rank, size, folder, work, arguments):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=size)
     (folder / f"{rank}.pickle").write_bytes(pickle.dumps(work(Group.current("cpu"), *arguments)))
+    gc.collect()  # a trainer's DDP would keep the group, and its threads, alive until the interpreter exits
     dist.barrier()
     dist.destroy_process_group()
 
