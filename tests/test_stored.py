@@ -1,19 +1,21 @@
-"""`stored/N` was written, from synthetic data, by the release that brought format N. It is never written again."""
+"""`stored/RELEASE` was written by that release, from synthetic data. It is never written again."""
 
 import json
 import shutil
 
+import pyarrow.parquet as pq
 import pytest
 
 import dist_iova
 from helpers import ROOT
 
-EXPECTED = json.loads((ROOT / "tests/stored/1/expected.json").read_text())
+EXPECTED = json.loads((ROOT / "tests/stored/0.1/expected.json").read_text())
+EXPECTED_02 = json.loads((ROOT / "tests/stored/0.2/expected.json").read_text())
 
 
 @pytest.fixture
 def stored(tmp_path):
-    return shutil.copytree(ROOT / "tests/stored/1", tmp_path / "stored")
+    return shutil.copytree(ROOT / "tests/stored/0.1", tmp_path / "stored")
 
 
 @pytest.mark.parametrize("name", EXPECTED)
@@ -36,3 +38,49 @@ def test_a_newer_format_is_refused_by_name(manifest, stored):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 99}))
     with pytest.raises(dist_iova.InputError, match=f"{path.name} has format version 99"):
         dist_iova.evaluate(stored / "ease", data=stored / "store")
+
+
+@pytest.fixture
+def stored_02(tmp_path):
+    """A copy in which the paths that the manifests name are the copy's own."""
+    copy = shutil.copytree(ROOT / "tests/stored/0.2", tmp_path / "stored")
+    for name in ("run.json", "current.json", "study.json"):
+        for manifest in copy.rglob(name):
+            manifest.write_text(manifest.read_text().replace("/tmp/stored", str(copy)))
+    return copy
+
+
+@pytest.mark.parametrize("name", EXPECTED_02)
+def test_a_released_refit_and_warm_start_give_the_lists_that_they_gave(name, stored_02, tmp_path):
+    lists = dist_iova.load(stored_02 / name).recommend([["item-0", "item-3"]], 3)
+    assert lists["item"].to_pylist() == EXPECTED_02[name]["item"]
+    assert lists["score"].to_pylist() == pytest.approx(EXPECTED_02[name]["score"], rel=1e-4)
+    assert dist_iova.evaluate(stored_02 / name)["ndcg@10"] == pytest.approx(EXPECTED_02[name]["ndcg@10"])
+    dist_iova.recommend(stored_02 / name, tmp_path / "lists.parquet", 3)
+    found, wanted = pq.read_table(tmp_path / "lists.parquet"), pq.read_table(stored_02 / f"{name}-lists.parquet")
+    assert found.select(["user", "item", "rank"]).to_pylist() == wanted.select(["user", "item", "rank"]).to_pylist()
+
+
+def test_a_released_run_starts_a_new_one(stored_02, tmp_path):
+    store = dist_iova.prepare(
+        stored_02 / "tuesday.csv", tmp_path / "data", continues=stored_02 / "tuesday", min_rating=2
+    )
+    run = dist_iova.train(store, tmp_path / "run", warm_start=stored_02 / "warm", quiet=True)
+    assert dist_iova.evaluate(run)["clean"]
+    assert dist_iova.evaluate(run)["ndcg@10"] > 0.8 * EXPECTED_02["warm"]["ndcg@10"]
+
+
+def test_a_released_study_gives_its_report(stored_02, tmp_path):
+    dist_iova.report(stored_02 / "study", tmp_path / "report")
+    (page,) = (tmp_path / "report").glob("*.html")
+    assert all(score in page.read_text() for score in ("0.3859", "0.3592"))
+
+
+def test_an_export_holds_what_the_released_one_held(stored_02, tmp_path):
+    released = stored_02 / "export"
+    manifest = dist_iova.export(stored_02 / "refit", tmp_path / "export")
+    assert json.loads((released / "export.json").read_text()).keys() - {"version"} <= manifest.keys()
+    for file in released.glob("*.parquet"):
+        found, wanted = pq.read_table(tmp_path / "export" / file.name), pq.read_table(file)
+        assert found.select(wanted.column_names).schema == wanted.schema
+        assert found[0].equals(wanted[0])

@@ -1,0 +1,1 @@
+{"log": "tuesday.csv", "root": "nightly", "train": {"settings": {"train.epochs": 2, "model.latent": 3, "model.neighbours": 6, "model.discriminator_layers": [4], "checkpoint.keep": 1}, "quiet": true}, "recommend": {"k": 3}, "gate": {"score": 0.9}}
