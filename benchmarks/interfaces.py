@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 import dist_iova
-from dist_iova.data.synthetic import planted_tastes
+from dist_iova.preparing.synthetic import planted_tastes
 
 USERS, ITEMS, DRAWS_A_USER = (3_000, 100_000), 20_000, 40
 

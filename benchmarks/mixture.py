@@ -12,16 +12,17 @@ import numpy as np
 import torch
 
 import dist_iova
-from dist_iova.data.feed import Feed
-from dist_iova.data.matrix import VALIDATION
-from dist_iova.data.rows import Rows
-from dist_iova.data.store import Store
 from dist_iova.evaluation.ranking import score_test_split, tally_lists
 from dist_iova.models.base import Model
 from dist_iova.models.ease import Ease
 from dist_iova.models.vae import Vae
+from dist_iova.ops.constraints import Constraints
 from dist_iova.ops.interface import Ranking
 from dist_iova.parallel.group import Group
+from dist_iova.store.folder import Store
+from dist_iova.store.loader import BatchLoader
+from dist_iova.store.matrix import VALIDATION
+from dist_iova.store.rows import Rows
 
 ALONE = Group(torch.device("cpu"))
 
@@ -32,18 +33,18 @@ class Mixture(Model):
         super().__init__(None, ease.catalogue)
         self.ease, self.vae, self.share = ease, vae, share
 
-    def lists(self, history: Rows, seen: Rows, k: int) -> Ranking:
+    def lists(self, history: Rows, constraints: Constraints, k: int) -> Ranking:
         head = self.vae.item_side
         probabilities = (self.ops.product(self.vae.embed(history), head.weight.padded) + head.bias.padded).sigmoid()
         scores = self.ops.row_sums(self.ease.weight.values, history).lerp_(probabilities, self.share)
-        return self.ops.best_of(scores, self.ease.ranker.padded, seen, k)
+        return self.ops.best_of(scores, self.ease.ranker.padded, constraints, k)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("store", type=Store.open)
     store = parser.parse_args().store
-    feed, users = Feed(store.matrix, ALONE.device), np.flatnonzero(store.matrix.lengths(VALIDATION))
+    loader, users = BatchLoader(store.matrix, ALONE.device), np.flatnonzero(store.matrix.lengths(VALIDATION))
 
     def trained(name: str, seed: int) -> Model:
         with tempfile.TemporaryDirectory() as folder:
@@ -51,7 +52,7 @@ def main() -> None:
             return dist_iova.train(store, Path(folder), model=name, settings=settings, quiet=True).load_model(ALONE)
 
     def validation(mixture: Mixture) -> float:
-        return tally_lists(mixture, feed, users, VALIDATION, ALONE).means(len(users), ALONE)["ndcg@10"]
+        return tally_lists(mixture, loader, users, VALIDATION, ALONE).means(len(users), ALONE)["ndcg@10"]
 
     ease, scores = trained("ease", 0), []
     for seed in range(3):

@@ -26,7 +26,7 @@ def main() -> None:
         recipe = shipped_recipes().get(f"{arguments.recipes}-{name}")
         with tempfile.TemporaryDirectory() as out:
             run = dist_iova.train(arguments.data, out, model=name, config=recipe, quiet=True)
-            records, scores, users = run.metrics(), dist_iova.evaluate(run), run.data["summary"]["training_users"]
+            records, scores, users = run.metrics(), dist_iova.evaluate(run), run.data.summary.training_users
             seconds = [users / record["users_per_second"] for record in records]
             # A kNN model finds all its neighbours in the first.
             epoch = seconds[0] if name.endswith("knn") else statistics.median(seconds)

@@ -18,15 +18,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import dist_iova
-from dist_iova.data.feed import Feed
-from dist_iova.data.matrix import TRAIN
-from dist_iova.models.base import Carry, Figures
+from dist_iova.models.base import Activations, Metrics
 from dist_iova.models.iova import Iova, IovaSettings
 from dist_iova.models.layers import Dense, Gaussian
 from dist_iova.ops.batch import Batch
 from dist_iova.ops.layers import Catalogue
 from dist_iova.parallel.group import Group
 from dist_iova.runs.folder import RunFolder
+from dist_iova.store.loader import BatchLoader
+from dist_iova.store.matrix import TRAIN
 
 CPU = torch.device("cpu")
 MOST_USERS = 4000  # in the mixture
@@ -44,8 +44,8 @@ class Telescoping(Iova):
     def log_ratio(self, z: Tensor) -> Tensor:
         return self.discriminator(z).sum(1)
 
-    def classification(self, batch: Batch, carry: Carry) -> Figures:
-        posterior, standard = self.samples(batch, carry)
+    def classification(self, batch: Batch, activations: Activations) -> Metrics:
+        posterior, standard = self.samples(batch, activations)
         blends = torch.linspace(0, 1, self.BRIDGES + 1)[:, None, None]
         z = (1 - blends**2).sqrt() * posterior + blends * standard
         ratios = self.discriminator(z.flatten(0, 1)).view(len(z), -1, self.BRIDGES)
@@ -72,8 +72,8 @@ class MomentMatched(Iova):
         white, log_scales = self._whitened(z)
         return (z.square() - white.square()).sum(1) / 2 - log_scales.sum() + super().log_ratio(white)
 
-    def samples(self, batch: Batch, carry: Carry) -> tuple[Tensor, Tensor]:
-        posterior, standard = super().samples(batch, carry)
+    def samples(self, batch: Batch, activations: Activations) -> tuple[Tensor, Tensor]:
+        posterior, standard = super().samples(batch, activations)
         rate, centred = min(len(posterior) / 2000, 0.5), posterior - self.mean
         self.mean += rate * centred.mean(0)
         self.covariance.lerp_(centred.T @ centred / len(centred), rate)
@@ -104,7 +104,7 @@ def measure(run: RunFolder) -> dict[str, float]:
     model, matrix = run.load_model(Group(CPU)), run.training_store().matrix
     assert isinstance(model, Iova)
     users = np.random.default_rng(0).permutation(matrix.training_users())[:MOST_USERS]
-    rows = next(Feed(matrix, CPU).blocks([users])).rows(TRAIN)
+    rows = next(BatchLoader(matrix, CPU).blocks([users])).rows(TRAIN)
     batch = Batch(rows, rows, rows.size, torch.zeros(()), torch.tensor(-1), 0, model.ops)
     posterior = model.encode(batch, {}, model.settings.dropout)
     z = posterior.sample(batch.normal("z", model.settings.latent))
@@ -112,11 +112,11 @@ def measure(run: RunFolder) -> dict[str, float]:
     standard = Gaussian.from_halves(z.new_zeros(1, 2 * z.shape[1])).log_densities(z).sum(1)
     ratio = table.logsumexp(1) - math.log(len(z)) - standard
     without = table.fill_diagonal_(-torch.inf).logsumexp(1) - math.log(len(z) - 1) - standard
-    figures = {"KL0": posterior.kl_to_standard().mean(), "ratio": ratio.mean(), "ratio without own": without.mean()}
+    metrics = {"KL0": posterior.kl_to_standard().mean(), "ratio": ratio.mean(), "ratio without own": without.mean()}
     if model.settings.implicit_prior:
         estimate = model.log_ratio(z)
-        figures |= {"T": estimate.mean(), "correlation": torch.stack([estimate, ratio]).corrcoef()[0, 1]}
-    return {name: float(value) for name, value in figures.items()}
+        metrics |= {"T": estimate.mean(), "correlation": torch.stack([estimate, ratio]).corrcoef()[0, 1]}
+    return {name: float(value) for name, value in metrics.items()}
 
 
 def trial(store: str, changes: dict[str, Any], beta: float, seed: int) -> dict[str, float]:

@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from dist_iova.data.store import Store
 from dist_iova.runs.folder import RunFolder
-from dist_iova.study.bench import store_to_time
+from dist_iova.store.folder import Store
+from dist_iova.tools.bench import store_to_time
 
 HEADER = """\
 | Workers | Layout | Step, ms | Of it, communication | Users/s | Speed-up | Efficiency | MB sent a step | Peak GiB |
@@ -61,7 +61,7 @@ def main() -> None:
     print(HEADER)
     with tempfile.TemporaryDirectory() as scratch:
         store, base = store_to_time(arguments.data, arguments.users, Path(scratch, "data")), None
-        users = store.summary["users"]
+        users = store.summary.users
         steps = -(-users // arguments.batch)
         for workers in arguments.workers:
             for layout in arguments.layouts if workers > 1 else ["users"]:

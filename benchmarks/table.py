@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dist_iova.study.bench import YARDSTICK_WAYS, bench
+from dist_iova.tools.bench import YARDSTICK_WAYS, bench
 
 RECIPES = {"iova": "yardstick", "mult-vae": "yardstick-mult-vae"}
 HEADER = """\

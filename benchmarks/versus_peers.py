@@ -20,12 +20,12 @@ import torch
 
 from dist_iova import models
 from dist_iova.cluster.launch import local_device
-from dist_iova.data.matrix import TEST, TRAIN, VALIDATION
-from dist_iova.data.rows import Rows
-from dist_iova.data.store import Store
 from dist_iova.evaluation.metrics import Tally
 from dist_iova.evaluation.ranking import score_test_split
 from dist_iova.parallel.group import Group
+from dist_iova.store.folder import Store
+from dist_iova.store.matrix import TEST, TRAIN, VALIDATION
+from dist_iova.store.rows import Rows
 from dist_iova.training.events import Link
 from dist_iova.training.loop import Trainer
 
@@ -97,7 +97,7 @@ def main() -> None:
         folder = Path(scratch)
         test = export(store, folder)
         print("| Model | Epoch, s | RecBole | Ratio | Evaluation, s | RecBole | Ratio |\n|---|--:|--:|--:|--:|--:|--:|")
-        events = BATCH * store.summary["train"] // store.matrix.users
+        events = BATCH * store.summary.train // store.matrix.users
         for name, (settings, peer, peer_settings) in RECBOLE.items():
             if name in arguments.only and "recbole" in arguments.peers:
                 epochs, scoring, _ = ours(store, name, {"model": settings, "train": {"epochs": 2, "batch_size": BATCH}})

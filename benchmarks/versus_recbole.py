@@ -13,8 +13,8 @@ import pyarrow as pa
 import pyarrow.csv
 
 import dist_iova
-from dist_iova.data.synthetic import planted_tastes
-from dist_iova.study.bench import SHAPES, bench
+from dist_iova.preparing.synthetic import planted_tastes
+from dist_iova.tools.bench import SHAPES, bench
 
 USERS = 20_000  # RecBole pads every history to the longest
 RECBOLE = {

@@ -14,8 +14,8 @@ import numpy as np
 import pyarrow as pa
 
 import dist_iova
-from dist_iova.data.matrix import EVERYTHING
-from dist_iova.data.store import Store
+from dist_iova.store.folder import Store
+from dist_iova.store.matrix import EVERYTHING
 
 NEW = 0.05
 
@@ -37,9 +37,8 @@ def main() -> None:
         fresh = dist_iova.train(today, folder / "fresh", model=given.model, quiet=True)
         warm = dist_iova.train(today, folder / "warm", warm_start=first, quiet=True)
         scores = [[record["validation/ndcg@10"] for record in run.metrics()] for run in (fresh, warm)]
-        print(
-            f"{1 - old.mean():.1%} new events; {warm.origin['warm_start']['moved_events']} held-out events seen before"
-        )
+        moved = warm.data.warm_start.moved_events if warm.data.warm_start else 0
+        print(f"{1 - old.mean():.1%} new events; {moved} held-out events seen before")
         for name, run, own in zip(("fresh", "warm"), (fresh, warm), scores, strict=True):
             test, seconds = dist_iova.evaluate(run)["ndcg@10"], run.metrics()[-1]["elapsed_seconds"]
             print(f"{name}: {max(own):.4f} at epoch {run.best_epoch} of {len(own)}, test {test:.4f}, {seconds:.0f} s")

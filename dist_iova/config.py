@@ -4,7 +4,7 @@ import difflib
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Generic, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import yaml
 from pydantic import (
@@ -81,7 +81,7 @@ M = TypeVar("M", bound=ModelSettings)
 S = TypeVar("S", bound=Section)
 
 
-class Config(Section, Generic[M]):
+class Config[M: ModelSettings](Section):
     model: M
     train: TrainSettings = TrainSettings()
     parallel: ParallelSettings = ParallelSettings()
@@ -98,7 +98,7 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield f"{prefix}{key}", value
 
 
-def override(defaults: S, changes: Mapping[str, Any]) -> S:
+def override[S: Section](defaults: S, changes: Mapping[str, Any]) -> S:
     """`defaults` with `changes` (dotted or nested keys) applied and checked."""
     tree = defaults.model_dump()
     known = [key for key, _ in flatten(tree)]

@@ -20,8 +20,8 @@ from pydantic import Field, PositiveInt
 
 import dist_iova
 from dist_iova.config import Fraction, Section, read_yaml
-from dist_iova.files import Location, entries, locate, reading, remove, staged
-from dist_iova.study.typed_yaml import checked
+from dist_iova.storage.files import Location, entries, locate, reading, remove, staged
+from dist_iova.typed_yaml import checked
 
 CURRENT, NIGHTS = "current.json", "nights"
 
@@ -53,14 +53,14 @@ def run_night(job: Job, *, fresh: bool = False) -> dict[str, Any]:
     last, night = _published(root), root / NIGHTS / datetime.now(UTC).strftime("%Y%m%dT%H%M%S%f")
     _prune(root, job.keep - 1, last)
     store = dist_iova.prepare(job.log, night / "data", continues=last.get("data"), **job.prepare)
-    events = store.summary["interactions"]
+    events = store.summary.interactions
     _require_near("number of events", events, last.get("events"), job.gate.events)
     store.require("validation")
 
     warm_start = None if fresh else last.get("run")
     options: dict[str, Any] = {"refit": True} | job.model_dump()["train"]
     run = dist_iova.train(store, night / "run", warm_start=warm_start, **options)
-    metric, best = run.config["train"]["metric"], run.best_record()
+    metric, best = run.config.train.metric, run.best_record()
     if (score := best.get(f"validation/{metric}")) is None:
         raise dist_iova.DistIovaError("The gate has no clean validation events to judge by. Give --fresh.")
     if last.get("metric") == metric:

@@ -8,7 +8,7 @@ from hypothesis import settings
 
 import dist_iova
 from dist_iova import cli
-from dist_iova.data.synthetic import planted_tastes
+from dist_iova.preparing.synthetic import planted_tastes
 from helpers import SMALL
 
 if not torch.cuda.is_available():

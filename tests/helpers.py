@@ -15,9 +15,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from dist_iova import models
-from dist_iova.data.rows import Rows
 from dist_iova.parallel.group import Group
 from dist_iova.runs.folder import RunFolder
+from dist_iova.store.rows import Rows
 from dist_iova.training.events import Link
 from dist_iova.training.loop import Trainer
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 import dist_iova
-from dist_iova.data.synthetic import planted_tastes
+from dist_iova.preparing.synthetic import planted_tastes
 from helpers import SMALL, as_words, course, distance, weights_of
 
 EPOCHS = 12

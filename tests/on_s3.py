@@ -17,11 +17,11 @@ import pytest
 from pyarrow import fs
 
 import dist_iova
-from dist_iova.data.synthetic import planted_tastes
-from dist_iova.files import entries, locate
-from dist_iova.remote import Remote
-from dist_iova.runs import claim
+from dist_iova.preparing.synthetic import planted_tastes
+from dist_iova.runs import lock as claim
 from dist_iova.runs.folder import RunFolder
+from dist_iova.storage.files import entries, locate
+from dist_iova.storage.remote import Remote
 from helpers import SMALL, as_words, course
 
 DATA, RUN = "s3://bucket/stores/a b", "s3://bucket/runs/night"
@@ -75,7 +75,7 @@ def logs_are_read_from_a_file_a_folder_and_a_glob(folder):
     locate("s3://bucket/one.csv").write_bytes(b"user,item\n1,7\n")
     for number, (key, count) in enumerate({"one.csv": 1, "logs": 4, "logs/*/a.csv": 2, "l*/**/*.csv": 4}.items()):
         store = dist_iova.prepare(f"s3://bucket/{key}", folder / f"from-s3-{number}", continues=DATA)
-        assert store.summary["interactions"] == count
+        assert store.summary.interactions == count
 
 
 def bad_places_are_refused():

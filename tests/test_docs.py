@@ -11,7 +11,7 @@ import typer.main
 
 import dist_iova
 from dist_iova.cli import app
-from dist_iova.data.synthetic import planted_tastes
+from dist_iova.preparing.synthetic import planted_tastes
 from helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

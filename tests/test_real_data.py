@@ -19,7 +19,7 @@ TEN_CORE = {"user": 0, "item": 1, "rating": 2, "min_rating": 3, "min_user": 10, 
 )
 def test_counts_after_filtering(name, options, counts, tmp_path):
     summary = dist_iova.prepare(real_data(name), tmp_path, **options).summary
-    assert (summary["interactions"], summary["users"], summary["items"]) == counts
+    assert (summary.interactions, summary.users, summary.items) == counts
 
 
 @pytest.mark.parametrize(
@@ -34,12 +34,12 @@ def test_counts_after_filtering(name, options, counts, tmp_path):
 def test_every_row_of_a_publishers_file_is_accounted_for(name, options, tmp_path):
     path = real_data(f"raw/{name}")
     summary = dist_iova.prepare(path, tmp_path, user=0, item=1, **options).summary
-    assert summary["interactions"] + summary["dropped"]["duplicate"] == len(path.read_bytes().splitlines())
+    assert summary.interactions + summary.dropped["duplicate"] == len(path.read_bytes().splitlines())
 
 
 def test_gowallas_lists_with_their_own_test_file(tmp_path):
     summary = dist_iova.prepare(real_data("gowalla/train.txt"), tmp_path, test=real_data("gowalla/test.txt")).summary
-    assert (summary["train"] + summary["validation"], summary["test"], summary["users"]) == (810_128, 217_242, 29_858)
+    assert (summary.train + summary.validation, summary.test, summary.users) == (810_128, 217_242, 29_858)
 
 
 @pytest.mark.parametrize(("model", "floor"), [("iova-plus", 0.299), ("iova", 0.275), ("mult-vae", 0.247)])

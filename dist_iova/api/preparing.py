@@ -6,10 +6,10 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dist_iova.files import Address, locate
+from dist_iova.storage.files import Address, locate
 
 if TYPE_CHECKING:
-    from dist_iova.data.store import Store
+    from dist_iova.store.folder import Store
 
 
 def prepare(source: Any, out: Address, *, test: Any = None, continues: Address | None = None, **options: Any) -> Store:
@@ -20,7 +20,7 @@ def prepare(source: Any, out: Address, *, test: Any = None, continues: Address |
     time_format, format, sep, encoding, header, trim, min_rating, min_user, min_item, split, held_out_users and seed.
     """
     from dist_iova.config import override
-    from dist_iova.data.prepare import PrepareOptions, prepare_store
+    from dist_iova.preparing.pipeline import PrepareOptions, prepare_store
 
     return prepare_store(source, locate(out), override(PrepareOptions(), options), test, continues=continues)
 
@@ -30,6 +30,6 @@ def fetch(name: str, *, cache: str | os.PathLike[str] | None = None, mirror: str
 
     `mirror` is an address that serves the publishers' files under their own names.
     """
-    from dist_iova.data import fetch
+    from dist_iova.preparing import fetch
 
     return fetch.fetch(name, cache=cache, mirror=mirror)

@@ -6,14 +6,14 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 from dist_iova.errors import InputError
-from dist_iova.files import Address, locate, require_seen, require_vacant, scratch_beside
+from dist_iova.storage.files import Address, locate, require_seen, require_vacant, scratch_beside
 
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
     from dist_iova.cluster.workers import Count
-    from dist_iova.inference.recommender import Recommender
     from dist_iova.parallel.group import Group
+    from dist_iova.serving.recommender import Recommender
     from dist_iova.training.events import Link
 
 log = logging.getLogger(__name__)
@@ -42,12 +42,12 @@ def recommend(
     A user's own items are listed only with `repeats`.
     """
     from dist_iova.cluster import launch
-    from dist_iova.inference.audience import require_serves_strangers, store_to_serve
-    from dist_iova.inference.filters import Filters
-    from dist_iova.inference.id_lists import IdIndex
-    from dist_iova.inference.lists import check_out
-    from dist_iova.inference.serve import check_k, check_layout, load_for_ranking, warn_of_cold_users, write_lists
     from dist_iova.runs.folder import RunFolder
+    from dist_iova.serving.filters import Filters
+    from dist_iova.serving.histories import require_serves_cold_users, store_to_serve
+    from dist_iova.serving.id_lists import IdIndex
+    from dist_iova.serving.lists import check_k, check_layout, load_for_ranking, warn_of_cold_users, write_lists
+    from dist_iova.serving.output import check_out
 
     check_k(k)
     check_layout(layout)
@@ -64,16 +64,16 @@ def recommend(
             store = store_to_serve(folder, data)
         else:
             from dist_iova.config import override
-            from dist_iova.data.prepare import PrepareOptions, prepare_store
+            from dist_iova.preparing.pipeline import PrepareOptions, prepare_store
 
-            require_serves_strangers(folder)
+            require_serves_cold_users(folder)
             reading = override(PrepareOptions(split="none"), options)
-            store = prepare_store(history, scratch / "history", reading, earlier=folder.data["columns"])
+            store = prepare_store(history, scratch / "history", reading, earlier=folder.data.columns)
 
         def job(group: Group, link: Link) -> dict[str, int]:
-            group.together(store.require_here)
-            group.together(lambda: require_seen(folder.manifest))
-            group.together(lambda: require_seen(scratch))
+            group.run_on_all(store.require_here)
+            group.run_on_all(lambda: require_seen(folder.manifest))
+            group.run_on_all(lambda: require_seen(scratch))
             return write_lists(folder, load_for_ranking(served, layout, group), store, path, k, group, filters)
 
         summary = launch.run(job, workers, device)
@@ -98,10 +98,10 @@ def similar(
     `ids`, a file or a list, names the items to ask about. With `users`, the same is done for the users of the run's
     own store, or of the store `data`.
     """
-    from dist_iova.inference.id_lists import IdIndex
-    from dist_iova.inference.lists import check_out, spelt_for, write_tables
-    from dist_iova.inference.serve import check_k
-    from dist_iova.inference.similar import Similar
+    from dist_iova.serving.id_lists import IdIndex
+    from dist_iova.serving.lists import check_k
+    from dist_iova.serving.output import check_out, spelt_for, write_tables
+    from dist_iova.serving.similar import Similar
 
     check_k(k)
     path = None if out is None else locate(out)
@@ -134,7 +134,7 @@ def export(
     The users are those of the run's own store, or of the store `data`.
     """
     from dist_iova.cluster.launch import local_device
-    from dist_iova.inference.export import write_export
+    from dist_iova.exporting.folder import write_export
     from dist_iova.runs.folder import RunFolder
 
     require_vacant(locate(out), folder=True)
@@ -150,7 +150,7 @@ def _warn_of_escapes(summary: dict[str, int]) -> None:
 def load(run: Address, *, device: str = "auto") -> Recommender:
     """The weights that a run serves, ready for `.recommend(histories, k)` and `.similar(ids, k)`."""
     from dist_iova.cluster.launch import local_device
-    from dist_iova.inference.recommender import Recommender
     from dist_iova.runs.folder import RunFolder
+    from dist_iova.serving.recommender import Recommender
 
     return Recommender(RunFolder.open(run), local_device(device))

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from dist_iova.errors import InputError
-from dist_iova.files import Address, locate, require_seen
+from dist_iova.storage.files import Address, locate, require_seen
 
 if TYPE_CHECKING:
     from dist_iova.cluster.workers import Count
@@ -41,8 +41,8 @@ def train(
     """
     from dist_iova.cluster.training import supervise
     from dist_iova.config import gather_changes
-    from dist_iova.data.store import Store
     from dist_iova.runs.folder import RunFolder
+    from dist_iova.store.folder import Store
 
     changes, folder = gather_changes(config, model, settings), locate(out)
     store, warm = Store.open(data).verified(), None if warm_start is None else locate(warm_start)
@@ -56,28 +56,28 @@ def evaluate(
     """Ranking metrics on the test split. `data` is where the run's store is now, if it has moved."""
     from dist_iova.cluster import launch
     from dist_iova.evaluation.ranking import score_test_split
-    from dist_iova.inference.serve import check_layout, load_for_ranking
     from dist_iova.runs.folder import RunFolder
+    from dist_iova.serving.lists import check_layout, load_for_ranking
 
     check_layout(layout)
     folder = RunFolder.open(run)
     store = folder.training_store(data)
     store.require("test")
-    if not folder.data["summary"]["test"]:
+    if not folder.data.summary.test:
         raise InputError(
             f"The weights of {folder.path} have seen every test event of {store.path}. "
             "Evaluate the run that holds a refit, not the refit; for a warm start, prepare with --continues."
         )
 
     def job(group: Group, link: Link) -> dict[str, float]:
-        group.together(store.require_here)
-        group.together(lambda: require_seen(folder.manifest))
+        group.run_on_all(store.require_here)
+        group.run_on_all(lambda: require_seen(folder.manifest))
         return score_test_split(load_for_ranking(folder, layout, group), folder.as_trained(store), group)
 
     metrics = launch.run(job, workers, device)
-    if "unchecked_start" not in folder.origin:
+    if folder.data.unchecked_start is None:
         return metrics
-    seen = store.summary["test"] - folder.data["summary"]["test"]
+    seen = store.summary.test - folder.data.summary.test
     if not folder.clean:
         log.warning(
             "These scores are not clean: %s started from weights that may have seen its test events.", folder.path

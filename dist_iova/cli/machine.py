@@ -29,7 +29,7 @@ def bench(
 ) -> None:
     """Time training and ranking by phase."""
     from dist_iova.config import parse_overrides
-    from dist_iova.study import bench
+    from dist_iova.tools import bench
 
     training = given(model=model, config=config, settings=parse_overrides(overrides or []), workers=workers)
     show(bench.bench(data, epochs=epochs, users=users, yardstick=yardstick, **training), as_json)
@@ -48,7 +48,7 @@ def doctor(
 ) -> None:
     """Check versions, devices, kernels, collectives, storage and memory."""
     from dist_iova.config import gather_changes, parse_overrides
-    from dist_iova.study import doctor
+    from dist_iova.tools import doctor
 
     words = words or []
     data = words.pop(0) if words and not re.match(r"\w+\.[\w.]+=", words[0]) else None
@@ -64,6 +64,6 @@ def dashboard(
     project: Annotated[str, Option(help="As tracking.project.")] = "dist-iova",
 ) -> None:
     """Save a W&B view of throughput, workers, losses and validation, and print its address."""
-    from dist_iova.study.dashboard import publish
+    from dist_iova.tools.dashboard import publish
 
     print(publish(entity, project))

@@ -55,4 +55,9 @@ def prepare(
     )
     choosing = given(min_rating=min_rating, min_user=min_user, min_item=min_item, split=split, seed=seed)
     choosing |= given(held_out_users=held_out_users, time=time, time_format=time_format)
-    show(preparing.prepare(inputs, out, test=test, continues=continues, **reading, **choosing).summary, as_json)
+    show(
+        preparing.prepare(inputs, out, test=test, continues=continues, **reading, **choosing).summary.model_dump(
+            exclude_unset=True
+        ),
+        as_json,
+    )

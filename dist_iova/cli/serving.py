@@ -9,7 +9,7 @@ from dist_iova import api
 from dist_iova.cli.common import AsJson, Device, Layout, Run, Workers, given, show
 from dist_iova.cli.reading import Column, Encoding, Format, Header, MinRating, Separator, Trim
 from dist_iova.errors import InputError
-from dist_iova.files import Location, locate
+from dist_iova.storage.files import Location, locate
 
 app = typer.Typer()
 

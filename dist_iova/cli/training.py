@@ -26,7 +26,7 @@ app = typer.Typer()
 @app.command()
 def demo(out: Annotated[Path, Option(help="The run folder to make.")], workers: Workers = "1") -> None:
     """Run the whole job on built-in synthetic data."""
-    from dist_iova.study.demo import LISTS, run_demo
+    from dist_iova.tools.demo import LISTS, run_demo
 
     show_metrics(run_demo(out, workers))
     print(f"The data are synthetic: each user mostly follows one genre. The lists are in {out / LISTS}.")
@@ -61,19 +61,19 @@ def train(
         warm_start=warm_start,
         refit=refit,
     )
-    records, metric, events = run.metrics(), run.config["train"]["metric"], run.served.data["summary"]
+    records, metric, events = run.metrics(), run.config.train.metric, run.served.data.summary
     score = records[run.best_epoch - 1].get(f"validation/{metric}")
     print(
         f"{out} holds epoch {run.best_epoch} of {len(records)}"
         + ("." if score is None else f": validation {metric} {score:.4f}.")
     )
     if run.served is not run:
-        print(f"Its refit, which `recommend` uses, has seen all {events['train']:,} events of the input.")
+        print(f"Its refit, which `recommend` uses, has seen all {events.train:,} events of the input.")
         return
     print(
-        f"Its weights have seen the {events['train']:,} training events, "
+        f"Its weights have seen the {events.train:,} training events, "
         f"and {'none' if run.clean else 'through the warm start perhaps some'} "
-        f"of the {events['validation']:,} validation and {events['test']:,} test events."
+        f"of the {events.validation:,} validation and {events.test:,} test events."
     )
 
 

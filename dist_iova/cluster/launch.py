@@ -22,7 +22,7 @@ Job = Callable[[Group, Link], T]
 _UNLINKED, _DEFAULTS = Link(), ParallelSettings()
 
 
-def run(job: Job[T], workers: Count, device: str, link: Link = _UNLINKED, limits: ParallelSettings = _DEFAULTS) -> T:
+def run[T](job: Job[T], workers: Count, device: str, link: Link = _UNLINKED, limits: ParallelSettings = _DEFAULTS) -> T:
     """Run `job` on every worker, and return its result. Under Ray it runs again if a worker is lost."""
     wanted = Workers.parse(workers)
     if device not in ("auto", "cpu", "cuda"):
@@ -56,7 +56,7 @@ def on_this_machine(workers: Count, device: str) -> tuple[int, str] | None:
     return min(max(room, wanted.least), wanted.most), device
 
 
-def _run_as_rank(job: Job[T], workers: Workers, device: str, link: Link, limits: ParallelSettings) -> T:
+def _run_as_rank[T](job: Job[T], workers: Workers, device: str, link: Link, limits: ParallelSettings) -> T:
     size = int(os.environ["WORLD_SIZE"])
     if workers.most > 1 and not workers.least <= size <= workers.most:
         raise InputError(f"--workers is {workers.least}, but torchrun started {size}. Leave --workers out.")
@@ -70,6 +70,6 @@ def _run_as_rank(job: Job[T], workers: Workers, device: str, link: Link, limits:
         atexit.register(dist.destroy_process_group)
     group = Group.current(device)
     dist.barrier()  # every rank has checked --out before the leader fills it
-    result = job(group, link if group.leads else Link(stop_signal=link.stop_signal))
+    result = job(group, link if group.is_leader else Link(stop_signal=link.stop_signal))
     dist.barrier()  # and finds it complete on return
     return result

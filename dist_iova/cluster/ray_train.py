@@ -131,9 +131,9 @@ def _work(coordinator: Any, job: bytes, placement: Placement) -> Any:
     link = Link(stop_signal=lambda: stop_signal)
     connected = placement.device == "cpu"  # NCCL connects on first use, and a failure there would only repeat
     try:
-        group.sum(torch.zeros(1, device=group.device)).item()
+        group.all_reduce(torch.zeros(1, device=group.device)).item()
         connected = True
-        return pickle.loads(job)(group, link._replace(report=post) if group.leads else link)
+        return pickle.loads(job)(group, link._replace(report=post) if group.is_leader else link)
     except Exception as error:
         if not (connected and is_lost_peer(error)):
             ray.get(coordinator.fail.remote(_for_the_driver(error, group.rank)))

@@ -12,20 +12,20 @@ from dist_iova.cluster import launch
 from dist_iova.cluster.signals import signals_put_off
 from dist_iova.cluster.workers import Count, Workers
 from dist_iova.config import Config
-from dist_iova.data.store import Store
-from dist_iova.files import Location, require_seen
 from dist_iova.parallel.group import Group
 from dist_iova.parallel.memory import capacity, least_capacity
-from dist_iova.runs.claim import claimed, require_room_for_refit
 from dist_iova.runs.folder import RunFolder
+from dist_iova.runs.lock import claimed, require_room_for_refit
+from dist_iova.storage.files import Location, require_seen
+from dist_iova.store.folder import Store
 from dist_iova.training.events import Event, Link
 from dist_iova.training.job import TrainingJob
 from dist_iova.training.loop import explaining_out_of_memory
-from dist_iova.training.progress import ProgressDisplay
-from dist_iova.training.resolve import resolve
-from dist_iova.training.resume import resumed_config, resumed_warm_start
-from dist_iova.training.tracking import WandbMirror
-from dist_iova.training.warm_start import warm_config
+from dist_iova.training.monitoring.progress import ProgressDisplay
+from dist_iova.training.monitoring.tracking import WandbMirror
+from dist_iova.training.planning.resolve import resolve
+from dist_iova.training.transfer.resume import resumed_config, resumed_warm_start
+from dist_iova.training.transfer.warm_start import warm_config
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def supervise(
         folder, earlier = out.resolve(), RunFolder.found_at(out) if resume else None
         if earlier:
             config, warm = resumed_config(earlier, store, changes), resumed_warm_start(earlier, warm)
-            refit = refit or "refit" in earlier.origin
+            refit = refit or earlier.data.refit
         else:
             config = warm_config(RunFolder.open(warm), store, changes) if warm else models.configure(changes)
             warm = warm and warm.resolve()
@@ -60,9 +60,9 @@ def supervise(
         elastic = wanted.least < wanted.most and not launch.on_this_machine(workers, config.train.device)
 
         def job(group: Group, link: Link) -> int:
-            claim, config = group.everyones(mark)[0] or folder, models.configure(settings)
-            group.together(store.require_here)
-            group.together(lambda: require_seen(claim))
+            claim, config = group.all_gather_object(mark)[0] or folder, models.configure(settings)
+            group.run_on_all(store.require_here)
+            group.run_on_all(lambda: require_seen(claim))
             if elastic:  # better refused now than when nodes are lost
                 resolve(config, store.summary, group.device, wanted.least, least_capacity(group))
             with explaining_out_of_memory():

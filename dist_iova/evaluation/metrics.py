@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from dist_iova.config import CUTOFFS
-from dist_iova.data.rows import Rows
 from dist_iova.parallel.group import Group
+from dist_iova.store.rows import Rows
 
 USER_METRICS = ("precision", "recall", "capped_recall", "ndcg")
 
@@ -55,9 +55,9 @@ class Tally:
 
     def means(self, users: int, group: Group) -> dict[str, float]:
         """Over `users` users of all workers; one who was never added scores 0."""
-        coverage = group.sum(self._listed)[:, :-1].cumsum(0).bool().double().mean(1)
-        table = torch.cat([group.sum(self._sums) / users, coverage[None]]).tolist()
-        rated, squares = group.sum(self._errors).tolist()
+        coverage = group.all_reduce(self._listed)[:, :-1].cumsum(0).bool().double().mean(1)
+        table = torch.cat([group.all_reduce(self._sums) / users, coverage[None]]).tolist()
+        rated, squares = group.all_reduce(self._errors).tolist()
         return ({"rmse": (squares / rated) ** 0.5} if rated else {}) | {
             f"{name}@{k}": value
             for name, values in zip((*USER_METRICS, "coverage"), table, strict=True)

@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from dist_iova.data.rows import Rows
 from dist_iova.models.base import Factors, Solved, TrainingRows
 from dist_iova.ops.layers import Catalogue, Ranker, Table, rows_at_once
 from dist_iova.ops.least_squares import RowSolver
 from dist_iova.ops.user_table import UserTable
+from dist_iova.store.rows import Rows
 
 SWEEP_STEPS, FOLD_IN_STEPS = 2, 8  # of conjugate gradients; a sweep starts from the last one's vectors
 

@@ -9,17 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from dist_iova.config import ModelSettings, OptimizerSettings
-from dist_iova.data.rows import Rows
 from dist_iova.ops.batch import Batch
+from dist_iova.ops.constraints import Constraints
 from dist_iova.ops.interface import Ranking
 from dist_iova.ops.layers import Catalogue, Head, Table
 from dist_iova.ops.precision import tensor_cores
 from dist_iova.ops.user_table import UserTable
+from dist_iova.store.rows import Rows
 
-Figures = dict[str, Tensor]
+Metrics = dict[str, Tensor]
 """`loss`, which is minimised, and whatever else should be logged: each a `Batch.mean`."""
 
-Carry = dict[str, Tensor]
+Activations = dict[str, Tensor]
 """Tensors that one phase leaves for the later phases of the same batch."""
 
 
@@ -29,7 +30,7 @@ class Phase:
 
     name: str
     network: nn.Module
-    figures: Callable[[Batch, Carry], Figures]
+    metrics: Callable[[Batch, Activations], Metrics]
     optimizer: OptimizerSettings
     every: int = 1
     repeats: int = 1
@@ -45,8 +46,10 @@ class Factors(NamedTuple):
     weight: Table
     bias: Table
 
-    def top_k(self, hidden: Tensor, seen: Rows, k: int) -> Ranking:
-        return self.weight.catalogue.ops.top_k(hidden, self.weight.padded, self.bias.padded, seen, k)
+    def top_k(self, hidden: Tensor, constraints: Constraints, k: int) -> Ranking:
+        catalogue = self.weight.catalogue
+        bias = constraints.masked(self.bias.padded, catalogue.held)
+        return catalogue.ops.top_k(hidden, self.weight.padded, bias, constraints.excluded, k)
 
 
 class Dial(NamedTuple):
@@ -60,10 +63,10 @@ class Dial(NamedTuple):
 class Model(nn.Module, ABC):
     Settings: ClassVar[type[ModelSettings]] = ModelSettings
     fused: ClassVar[bool] = False  # only `Bag`s and a `Head` touch the catalogue: it can be sliced, sampled and graphed
-    serves_strangers: ClassVar[bool] = True  # whether it ranks for users that it was not trained on
+    serves_cold_users: ClassVar[bool] = True  # whether it ranks for users that it was not trained on
     predicts_ratings: ClassVar[bool] = False
     carries_over: ClassVar[bool] = True  # whether a warm start has any use for its weights
-    traceable: ClassVar[bool] = True  # whether `lists` can be exported: see inference/tracing.py
+    traceable: ClassVar[bool] = True  # whether `lists` can be exported: see exporting/tracing.py
     head: Head
 
     def __init__(self, settings: Any, catalogue: Catalogue) -> None:
@@ -114,20 +117,20 @@ class Model(nn.Module, ABC):
         """The users' vectors, which `item_side` scores, with no dropout and no noise."""
         raise NotImplementedError
 
-    def lists(self, history: Rows, seen: Rows, k: int) -> Ranking:
+    def lists(self, history: Rows, constraints: Constraints, k: int) -> Ranking:
         """Overridden where a score is not just the product of two vectors plus a bias."""
         assert self.item_side is not None
-        return self.item_side.top_k(self.embed(history), seen, k)
+        return self.item_side.top_k(self.embed(history), constraints, k)
 
     def predict(self, history: Rows, row: Tensor, item: Tensor) -> Tensor:
         """A rating for each pair, if `predicts_ratings`."""
         raise NotImplementedError
 
     @torch.no_grad()
-    def rank(self, history: Rows, seen: Rows, k: int) -> Ranking:
+    def rank(self, history: Rows, constraints: Constraints, k: int) -> Ranking:
         """All owners of the catalogue give the same rows, and each gets its share of the lists."""
         with tensor_cores(self.catalogue.precision == "bf16"):
-            return self.lists(history, seen, k)
+            return self.lists(history, constraints, k)
 
 
 @runtime_checkable

@@ -6,12 +6,12 @@ from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from dist_iova.config import ModelSettings, OptimizerSettings
-from dist_iova.data.rows import Rows
-from dist_iova.models.base import Carry, Figures, Phase, Trained
+from dist_iova.models.base import Activations, Metrics, Phase, Trained
 from dist_iova.ops.batch import Batch
 from dist_iova.ops.layers import Catalogue, Head
 from dist_iova.ops.pairs import pair_products, squared_lengths
 from dist_iova.ops.user_table import UserTable
+from dist_iova.store.rows import Rows
 
 
 class BprSettings(ModelSettings):
@@ -23,7 +23,7 @@ class BprSettings(ModelSettings):
 class Bpr(Trained):
     Settings = BprSettings
     settings: BprSettings
-    serves_strangers = False
+    serves_cold_users = False
 
     def __init__(self, settings: BprSettings, catalogue: Catalogue) -> None:
         super().__init__(settings, catalogue)
@@ -32,7 +32,7 @@ class Bpr(Trained):
     def phases(self) -> list[Phase]:
         return [Phase("factors", self, self.preference, self.settings.optimizer)]
 
-    def preference(self, batch: Batch, carry: Carry) -> Figures:
+    def preference(self, batch: Batch, activations: Activations) -> Metrics:
         """One triple for each of the batch's events."""
         users, items, bias = self.users(batch), self.head.weight.differentiable(), self.head.bias.differentiable()
         row, item = batch.rows.entries()

@@ -7,11 +7,11 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from dist_iova.config import Fraction, ModelSettings, OptimizerSettings
-from dist_iova.data.rows import Rows
-from dist_iova.models.base import Carry, Figures, Phase, Trained
+from dist_iova.models.base import Activations, Metrics, Phase, Trained
 from dist_iova.ops.batch import Batch
 from dist_iova.ops.layers import Bag, Catalogue, Head
 from dist_iova.ops.user_table import UserTable
+from dist_iova.store.rows import Rows
 
 
 class CdaeSettings(ModelSettings):
@@ -35,7 +35,7 @@ class Cdae(Trained):
     def phases(self) -> list[Phase]:
         return [Phase("autoencoder", self, self.reconstruction, self.settings.optimizer)]
 
-    def reconstruction(self, batch: Batch, carry: Carry) -> Figures:
+    def reconstruction(self, batch: Batch, activations: Activations) -> Metrics:
         hidden = self._hidden(self.bag(batch, self.settings.dropout), batch.rows, self.users(batch))
         return {"loss": self.head(hidden, batch)}
 

@@ -7,12 +7,13 @@ from pydantic import PositiveFloat
 from torch import Tensor
 
 from dist_iova.config import Auto, ModelSettings
-from dist_iova.data.rows import Rows
 from dist_iova.errors import DistIovaError
 from dist_iova.models.base import Solved, TrainingRows
 from dist_iova.models.knn import TIE_BREAK
+from dist_iova.ops.constraints import Constraints
 from dist_iova.ops.interface import Ranking
 from dist_iova.ops.layers import Catalogue, Ranker, Table, aligned, rows_at_once
+from dist_iova.store.rows import Rows
 
 _CANDIDATES = 10
 
@@ -67,8 +68,8 @@ class Ease(Solved):
         torch.div(inverse, -inverse.diagonal(), out=self.weight.values[:, :items]).fill_diagonal_(0)
         return {"penalty": penalty}
 
-    def lists(self, history: Rows, seen: Rows, k: int) -> Ranking:
-        return self.ranker.top_k(lambda rows: self.ops.row_sums(self.weight.values, history.take(rows)), seen, k)
+    def lists(self, history: Rows, constraints: Constraints, k: int) -> Ranking:
+        return self.ranker.top_k(lambda rows: self.ops.row_sums(self.weight.values, history.take(rows)), constraints, k)
 
     def related(self, items: Rows, k: int) -> Ranking:
         weights = self.ops.row_sums(self.weight.values, items)

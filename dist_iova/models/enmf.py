@@ -5,13 +5,13 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from dist_iova.config import Auto, Fraction, ModelSettings, OptimizerSettings
-from dist_iova.data.rows import Rows
-from dist_iova.models.base import Carry, Factors, Figures, Phase, Trained
+from dist_iova.models.base import Activations, Factors, Metrics, Phase, Trained
 from dist_iova.ops.batch import Batch
 from dist_iova.ops.layers import Catalogue, Ranker, Table
 from dist_iova.ops.least_squares import RowSolver
 from dist_iova.ops.pairs import pair_products
 from dist_iova.ops.user_table import UserTable
+from dist_iova.store.rows import Rows
 
 FOLD_IN_STEPS = 5
 
@@ -40,7 +40,7 @@ class Enmf(Trained):
     def phases(self) -> list[Phase]:
         return [Phase("factors", self, self.squared_error, self.settings.optimizer)]
 
-    def squared_error(self, batch: Batch, carry: Carry) -> Figures:
+    def squared_error(self, batch: Batch, activations: Activations) -> Metrics:
         self._fold_in = None
         settings, items, weight = self.settings, self.items.differentiable(), self.negative_weight
         users = self.users(batch) * batch.dropout("dropout", batch.rows.users, settings.factors, settings.dropout)

@@ -8,7 +8,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from dist_iova.config import Fraction, Likelihood, OptimizerSettings
-from dist_iova.models.base import Carry, Figures, Phase
+from dist_iova.models.base import Activations, Metrics, Phase
 from dist_iova.models.layers import Gaussian
 from dist_iova.models.vae import Vae, VaeSettings
 from dist_iova.ops.batch import Batch
@@ -53,7 +53,7 @@ class Evcf(Vae):
         values = self.pseudo_users.values.abs_()
         values /= values.norm(dim=0)
 
-    def encode(self, batch: Batch, carry: Carry, dropout: float) -> Gaussian:
+    def encode(self, batch: Batch, activations: Activations, dropout: float) -> Gaussian:
         """The batch's rows and the pseudo-users pass through the same weights, the one sparse and the other dense."""
         bag, rows = self.autoencoder.bag, batch.rows
         weights, pseudo = bag.weight.differentiable(), self.pseudo_users.differentiable().clamp(0, 1)
@@ -66,11 +66,13 @@ class Evcf(Vae):
         encoded = self.autoencoder.encoder(torch.cat([real, self.ops.linear(pseudo.T, weights.T, bag.bias)]))
         means, log_variances = encoded.chunk(2, 1)
         encoded = torch.cat([means, log_variances.clamp(-12, 4)], 1)  # or the expanded squares below lose their digits
-        carry["components"] = encoded[rows.size :]
+        activations["components"] = encoded[rows.size :]
         return Gaussian.from_halves(encoded[: rows.size])
 
-    def divergence(self, batch: Batch, posterior: Gaussian, z: Tensor, carry: Carry) -> tuple[Tensor, Figures]:
-        components = Gaussian.from_halves(carry.pop("components"))
+    def divergence(
+        self, batch: Batch, posterior: Gaussian, z: Tensor, activations: Activations
+    ) -> tuple[Tensor, Metrics]:
+        components = Gaussian.from_halves(activations.pop("components"))
         precision = components.deviation.pow(-2)
         # With the squares expanded, the table of log-densities is one product.
         slopes = torch.cat([-0.5 * precision, components.mean * precision], 1)

@@ -11,7 +11,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from dist_iova.config import Fraction, Likelihood, OptimizerSettings
-from dist_iova.models.base import Carry, Figures, Phase
+from dist_iova.models.base import Activations, Metrics, Phase
 from dist_iova.models.layers import Dense, Gaussian, hidden_layers
 from dist_iova.models.vae import Vae, VaeSettings
 from dist_iova.ops.batch import Batch
@@ -67,22 +67,24 @@ class Iova(Vae):
         )
         return [*super().phases(), discriminator]
 
-    def divergence(self, batch: Batch, posterior: Gaussian, z: Tensor, carry: Carry) -> tuple[Tensor, Figures]:
-        kl0, figures = super().divergence(batch, posterior, z, carry)
+    def divergence(
+        self, batch: Batch, posterior: Gaussian, z: Tensor, activations: Activations
+    ) -> tuple[Tensor, Metrics]:
+        kl0, metrics = super().divergence(batch, posterior, z, activations)
         if not self.settings.implicit_prior:
-            return kl0, figures
+            return kl0, metrics
         mean_t = self.divergence_mean(batch, self.log_ratio(z))
-        return kl0 - mean_t, {**figures, "mean_t": mean_t}
+        return kl0 - mean_t, {**metrics, "mean_t": mean_t}
 
     def log_ratio(self, z: Tensor) -> Tensor:
         return self.discriminator(z)[:, 0]
 
-    def samples(self, batch: Batch, carry: Carry) -> tuple[Tensor, Tensor]:
+    def samples(self, batch: Batch, activations: Activations) -> tuple[Tensor, Tensor]:
         """Of the batch's posteriors, which are reused with fresh noise, and of the standard normal."""
         noise, standard = batch.normal("z", 2 * self.settings.latent).chunk(2, 1)
-        return carry["mean"].addcmul(carry["deviation"], noise), standard
+        return activations["mean"].addcmul(activations["deviation"], noise), standard
 
-    def classification(self, batch: Batch, carry: Carry) -> Figures:
-        on_posterior, on_standard = self.discriminator(torch.cat(self.samples(batch, carry))).tensor_split(2)
+    def classification(self, batch: Batch, activations: Activations) -> Metrics:
+        on_posterior, on_standard = self.discriminator(torch.cat(self.samples(batch, activations))).tensor_split(2)
         wrongness = torch.cat([-on_posterior, on_standard])
         return {"loss": batch.mean(F.softplus(wrongness)), "accuracy": batch.mean(wrongness < 0) / 2}

@@ -12,16 +12,17 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from torch import Tensor
 
 from dist_iova.config import Auto, Fraction, OptimizerSettings
-from dist_iova.data.rows import Rows
 from dist_iova.models.base import Dial, TrainingRows
 from dist_iova.models.iova import Iova, IovaSettings
 from dist_iova.models.knn import TIE_BREAK
 from dist_iova.models.layers import Residual
 from dist_iova.models.vae import Autoencoder
 from dist_iova.ops.batch import Batch
+from dist_iova.ops.constraints import Constraints
 from dist_iova.ops.interface import Ranking
 from dist_iova.ops.item_item import GRAM_VALUES_AT_ONCE, ItemItem
 from dist_iova.ops.layers import Catalogue, Ranker
+from dist_iova.store.rows import Rows
 
 _SHARES = tuple(tenths / 10 for tenths in range(1, 10))
 _LONG_HISTORY = 50  # events a user
@@ -137,12 +138,12 @@ class IovaPlus(Iova):
         for name, average in self.averaged.state_dict().items():
             average.lerp_(latest[name], rate)
 
-    def lists(self, history: Rows, seen: Rows, k: int) -> Ranking:
+    def lists(self, history: Rows, constraints: Constraints, k: int) -> Ranking:
         head, owners = self.averaged.head, self.catalogue.owners
-        hidden = owners.join_shares(self.embed(history), seen.size)
+        hidden = owners.all_gather_rows(self.embed(history), constraints.size)
 
         def scores(rows: slice) -> Tensor:
             broad = self.ops.product(hidden[rows], head.weight.padded).add_(head.bias.padded).sigmoid_()
             return self.item_item(history.take(rows)).lerp_(broad.pow_(self.settings.power), self.share)
 
-        return self.ranker.top_k(scores, seen, k, 1, _ROWS_AT_LEAST)
+        return self.ranker.top_k(scores, constraints, k, 1, _ROWS_AT_LEAST)

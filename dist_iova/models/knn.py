@@ -8,10 +8,11 @@ from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from dist_iova.config import Auto, ModelSettings
-from dist_iova.data.rows import STRANGER, Rows
 from dist_iova.models.base import Solved, TrainingRows
+from dist_iova.ops.constraints import Constraints
 from dist_iova.ops.interface import Ranking
 from dist_iova.ops.layers import Catalogue, Ranker, aligned, rows_at_once
+from dist_iova.store.rows import COLD_USER, Rows
 
 TIE_BREAK = 1e-6  # times an item's frequency, so that items with no evidence come in order of popularity
 _CANDIDATES = 400, 200, 100, 50, 25, 12
@@ -92,7 +93,7 @@ class _Knn(Solved):
         """Among the columns of `transposed`, less each query's own. Too few are made up with a similarity of 0."""
         own, width = self._moments(queries, among.dimension, queries.size), len(among.norm)
         order = torch.arange(queries.size, device=own.norm.device)
-        hidden = Rows(queries.users.int(), torch.stack([order, order, order + (queries.users != STRANGER)], 1))
+        hidden = Rows(queries.users.int(), torch.stack([order, order, order + (queries.users != COLD_USER)], 1))
         similarity = self.ops.sparse_product(queries, transposed, width)
         if self.settings.similarity == "pearson":
             similarity.addr_(own.shift, among.shift, alpha=-1)
@@ -132,14 +133,14 @@ class ItemKnn(_Knn):
         self.neighbours.copy_(neighbours)
         self.similarities.copy_(similarities.view(torch.float32))
 
-    def lists(self, history: Rows, seen: Rows, k: int) -> Ranking:
+    def lists(self, history: Rows, constraints: Constraints, k: int) -> Ranking:
         kept, width = int(self.kept), len(self.ranker.padded)
         history = history if history.values is None else self._weighted(history)
         if kept not in self._pointing_at:
             near = _as_rows(self.neighbours[:, :kept], self.similarities[:, :kept])
             self._pointing_at = {kept: near.transposed(self.catalogue.items)}
         near = self._pointing_at[kept]
-        return self.ranker.top_k(lambda rows: self.ops.sparse_product(history.take(rows), near, width), seen, k)
+        return self.ranker.top_k(lambda rows: self.ops.sparse_product(history.take(rows), near, width), constraints, k)
 
     def related(self, items: Rows, k: int) -> Ranking:
         _, item = items.entries()
@@ -172,11 +173,11 @@ class UserKnn(_Knn):
         items = self.catalogue.items
         return by_user, by_user.transposed(items), self._moments(by_user, items, aligned(by_user.size))
 
-    def lists(self, history: Rows, seen: Rows, k: int) -> Ranking:
+    def lists(self, history: Rows, constraints: Constraints, k: int) -> Ranking:
         (by_user, by_item, among), history = self._index, self._weighted(history)
 
         def scores(rows: slice) -> Tensor:
             near = _as_rows(*self._nearest(history.take(rows), by_item, among, min(int(self.kept), by_user.size)))
             return self.ops.sparse_product(near, by_user, len(self.ranker.padded))
 
-        return self.ranker.top_k(scores, seen, k, 1 + 2 * by_user.size // self.catalogue.items)
+        return self.ranker.top_k(scores, constraints, k, 1 + 2 * by_user.size // self.catalogue.items)

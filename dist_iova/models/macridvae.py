@@ -9,13 +9,14 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
 from dist_iova.config import Fraction, ModelSettings, OptimizerSettings
-from dist_iova.data.rows import Rows
-from dist_iova.models.base import Carry, Figures, Phase, Trained
+from dist_iova.models.base import Activations, Metrics, Phase, Trained
 from dist_iova.models.layers import Dense, Gaussian, warmed
 from dist_iova.ops.batch import Batch
+from dist_iova.ops.constraints import Constraints
 from dist_iova.ops.interface import Ranking
 from dist_iova.ops.layers import Bag, Catalogue, Ranker, Table
 from dist_iova.ops.pairs import gathered, pair_products, weighted_sums
+from dist_iova.store.rows import Rows
 
 _TINY = 1e-12
 
@@ -55,7 +56,7 @@ class MacridVae(Trained):
         network = nn.ModuleList([self.items, self.bag, self.prototypes, self.encoder])
         return [Phase("autoencoder", network, self.evidence_bound, self.settings.optimizer)]
 
-    def evidence_bound(self, batch: Batch, carry: Carry) -> Figures:
+    def evidence_bound(self, batch: Batch, activations: Activations) -> Metrics:
         settings, rows, (row, item) = self.settings, batch.rows, batch.rows.entries()
         items = F.normalize(self.items.differentiable())
         uniform = batch.uniform("concepts", torch.arange(len(items), device=row.device), settings.concepts)
@@ -74,7 +75,7 @@ class MacridVae(Trained):
         loss = reconstruction + settings.beta * warmed(kl, batch, settings.warmup_epochs)
         return {"loss": loss, "reconstruction": reconstruction, "kl": kl}
 
-    def lists(self, history: Rows, seen: Rows, k: int) -> Ranking:
+    def lists(self, history: Rows, constraints: Constraints, k: int) -> Ranking:
         items, (row, item) = F.normalize(self.items.padded), history.entries()
         log_shares, concepts = self._affinities(items).log_softmax(1), self.settings.concepts
         z = self._encode(history.size, row, item, log_shares[item].exp(), 1).mean / self.settings.temperature
@@ -86,7 +87,7 @@ class MacridVae(Trained):
                 first += logits.exp_()
             return first.log_()
 
-        return self.ranker.top_k(scores, seen, k, concepts)
+        return self.ranker.top_k(scores, constraints, k, concepts)
 
     def _affinities(self, items: Tensor) -> Tensor:
         prototypes = F.normalize(self.prototypes.weight) / self.settings.temperature

@@ -7,10 +7,10 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from dist_iova.config import ModelSettings
-from dist_iova.data.rows import Rows
 from dist_iova.models.alternating import Alternating
 from dist_iova.models.base import TrainingRows
 from dist_iova.ops.layers import Catalogue
+from dist_iova.store.rows import Rows
 
 
 class MfSettings(ModelSettings):

@@ -4,11 +4,11 @@ from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from dist_iova.config import Fraction, ModelSettings, OptimizerSettings
-from dist_iova.data.rows import Rows
-from dist_iova.models.base import Carry, Figures, Phase, Trained
+from dist_iova.models.base import Activations, Metrics, Phase, Trained
 from dist_iova.models.layers import hidden_layers
 from dist_iova.ops.batch import Batch
 from dist_iova.ops.layers import Bag, Catalogue, Head
+from dist_iova.store.rows import Rows
 
 
 class MultDaeSettings(ModelSettings):
@@ -31,7 +31,7 @@ class MultDae(Trained):
     def phases(self) -> list[Phase]:
         return [Phase("autoencoder", self, self.reconstruction, self.settings.optimizer)]
 
-    def reconstruction(self, batch: Batch, carry: Carry) -> Figures:
+    def reconstruction(self, batch: Batch, activations: Activations) -> Metrics:
         return {"loss": self.head(self.layers(self.bag(batch, self.settings.dropout).tanh()), batch)}
 
     def embed(self, history: Rows) -> Tensor:

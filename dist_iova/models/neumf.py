@@ -8,14 +8,15 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
 from dist_iova.config import ModelSettings, OptimizerSettings
-from dist_iova.data.rows import Rows
-from dist_iova.models.base import Carry, Figures, Phase, Trained
+from dist_iova.models.base import Activations, Metrics, Phase, Trained
 from dist_iova.models.layers import Dense
 from dist_iova.ops.batch import Batch
+from dist_iova.ops.constraints import Constraints
 from dist_iova.ops.interface import Ranking
 from dist_iova.ops.layers import Catalogue, Ranker, Table, rows_at_once
 from dist_iova.ops.pairs import gathered, pair_products, squared_lengths
 from dist_iova.ops.user_table import UserTable
+from dist_iova.store.rows import Rows
 
 
 class NeuMfSettings(ModelSettings):
@@ -32,7 +33,7 @@ class NeuMf(Trained):
 
     Settings = NeuMfSettings
     settings: NeuMfSettings
-    serves_strangers = False
+    serves_cold_users = False
 
     def __init__(self, settings: NeuMfSettings, catalogue: Catalogue) -> None:
         super().__init__(settings, catalogue)
@@ -53,20 +54,20 @@ class NeuMf(Trained):
     def phases(self) -> list[Phase]:
         return [Phase("factors", self, self.classification, self.settings.optimizer)]
 
-    def classification(self, batch: Batch, carry: Carry) -> Figures:
+    def classification(self, batch: Batch, activations: Activations) -> Metrics:
         users, items, (row, own) = self.users(batch), self.items.differentiable(), batch.rows.entries()
         others = batch.untouched(row, own, len(items), self.settings.negatives)
         row, item = row.repeat_interleave(1 + others.shape[1]), torch.cat([own[:, None], others], 1).flatten()
         (user_factors, user_part), (item_factors, item_part) = self._of_users(users), self._of_items(items)
         parts, pairs = torch.cat([user_part, item_part]), torch.stack([row, item + len(users)], 1)
-        pieces = pairs.split(rows_at_once(2 * parts.shape[1], parts.device))  # each stays in cache
-        logits = torch.cat([self.network(gathered(self.ops, parts, piece)) for piece in pieces])[:, 0]
+        chunks = pairs.split(rows_at_once(2 * parts.shape[1], parts.device))  # each stays in cache
+        logits = torch.cat([self.network(gathered(self.ops, parts, chunk)) for chunk in chunks])[:, 0]
         logits = (logits + pair_products(self.ops, user_factors, item_factors, row, item)).view(-1, 1 + others.shape[1])
         loss = batch.mean(F.softplus(-logits[:, 0])) + batch.mean(F.softplus(logits[:, 1:]))
         lengths = squared_lengths(users, row) + squared_lengths(items, item)
         return {"loss": loss + self.settings.penalty * batch.mean(lengths)}
 
-    def lists(self, history: Rows, seen: Rows, k: int) -> Ranking:
+    def lists(self, history: Rows, constraints: Constraints, k: int) -> Ranking:
         user_factors, user_part = self._of_users(self.users.of(history.users))
         item_factors, item_part = self._of_items(self.items.padded)
 
@@ -74,7 +75,7 @@ class NeuMf(Trained):
             products = self.ops.product(user_factors[rows], item_factors)
             return products.add_(self.network((user_part[rows, None] + item_part).flatten(0, 1)).view_as(products))
 
-        return self.ranker.top_k(scores, seen, k, self.settings.layers[0])
+        return self.ranker.top_k(scores, constraints, k, self.settings.layers[0])
 
     def _of_users(self, users: Tensor) -> tuple[Tensor, Tensor]:
         factors, rest = users.split(self._widths, 1)

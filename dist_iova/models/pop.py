@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from dist_iova.data.rows import Rows
 from dist_iova.models.base import Solved, TrainingRows
+from dist_iova.ops.constraints import Constraints
 from dist_iova.ops.interface import Ranking
 from dist_iova.ops.layers import Catalogue, Ranker
+from dist_iova.store.rows import Rows
 
 
 class Pop(Solved):
@@ -20,6 +21,8 @@ class Pop(Solved):
         self.counts.fill(data.counts())
         return {}
 
-    def lists(self, history: Rows, seen: Rows, k: int) -> Ranking:
+    def lists(self, history: Rows, constraints: Constraints, k: int) -> Ranking:
         counts = self.counts.padded
-        return self.counts.top_k(lambda rows: counts.new_zeros(seen.take(rows).size, len(counts)), seen, k)
+        return self.counts.top_k(
+            lambda rows: counts.new_zeros(constraints.take(rows).size, len(counts)), constraints, k
+        )

@@ -8,11 +8,11 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from dist_iova.config import Fraction, ModelSettings, OptimizerSettings
-from dist_iova.data.rows import Rows
-from dist_iova.models.base import Carry, Figures, Phase, Trained
+from dist_iova.models.base import Activations, Metrics, Phase, Trained
 from dist_iova.models.layers import Gaussian, Residual
 from dist_iova.ops.batch import Batch
 from dist_iova.ops.layers import Bag, Catalogue, Head
+from dist_iova.store.rows import Rows
 
 _STANDARD, _EARLIER, _BROAD = map(math.log, (0.15, 0.75, 0.1))  # the prior's mixture
 _BROAD_LOG_VARIANCE = 10.0
@@ -69,7 +69,7 @@ class RecVae(Trained):
     def begin_epoch(self) -> None:
         self.earlier.load_state_dict(self.encoder.state_dict())
 
-    def evidence_bound(self, batch: Batch, carry: Carry) -> Figures:
+    def evidence_bound(self, batch: Batch, activations: Activations) -> Metrics:
         posterior = self.encoder.posterior(batch, self.settings.dropout)
         z = posterior.sample(batch.normal("z", self.settings.latent))
         earlier = self.earlier.posterior(batch, 0.0).log_densities(z) + _EARLIER
@@ -82,7 +82,7 @@ class RecVae(Trained):
         loss = reconstruction + self.settings.gamma * batch.mean(kl * batch.rows.lengths)
         return {"loss": loss, "reconstruction": reconstruction, "kl": batch.mean(kl)}
 
-    def reconstruction(self, batch: Batch, carry: Carry) -> Figures:
+    def reconstruction(self, batch: Batch, activations: Activations) -> Metrics:
         """The decoder learns from clean rows."""
         z = self.encoder.posterior(batch, 0.0).sample(batch.normal("z", self.settings.latent))
         return {"loss": self.head(z, batch)}

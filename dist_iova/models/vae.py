@@ -8,11 +8,11 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from dist_iova.config import Fraction, Likelihood, ModelSettings, OptimizerSettings
-from dist_iova.data.rows import Rows
-from dist_iova.models.base import Carry, Figures, Phase, Trained
+from dist_iova.models.base import Activations, Metrics, Phase, Trained
 from dist_iova.models.layers import Dense, Gate, Gaussian, after_bag, hidden_layers, warmed
 from dist_iova.ops.batch import Batch
 from dist_iova.ops.layers import Bag, Catalogue, Head
+from dist_iova.store.rows import Rows
 
 
 class VaeSettings(ModelSettings):
@@ -107,27 +107,29 @@ class Vae(Trained):
             z = network.lower.features(network.lower.posterior(network.lower.bag.clean(history), z).mean, z)
         return network.decoder(z)
 
-    def evidence_bound(self, batch: Batch, carry: Carry, dropout: float | None = None) -> Figures:
+    def evidence_bound(self, batch: Batch, activations: Activations, dropout: float | None = None) -> Metrics:
         network, settings = self.autoencoder, self.settings
         rate = settings.dropout if dropout is None else dropout
-        posterior = self.encode(batch, carry, rate)
+        posterior = self.encode(batch, activations, rate)
         if dropout is None:
-            carry.update(mean=posterior.mean.detach(), deviation=posterior.deviation.detach())
+            activations.update(mean=posterior.mean.detach(), deviation=posterior.deviation.detach())
         z = posterior.sample(batch.normal("z", settings.latent))
-        divergence, figures = self.divergence(batch, posterior, z, carry)
+        divergence, metrics = self.divergence(batch, posterior, z, activations)
         if network.lower:
             lower = network.lower.posterior(network.lower.bag(batch, rate, "lower dropout"), z)
-            figures["lower_kl"] = batch.mean(lower.kl_to(Gaussian.from_halves(network.lower.prior(z))))
-            divergence = divergence + figures["lower_kl"]
+            metrics["lower_kl"] = batch.mean(lower.kl_to(Gaussian.from_halves(network.lower.prior(z))))
+            divergence = divergence + metrics["lower_kl"]
             z = network.lower.features(lower.sample(batch.normal("lower z", settings.lower_latent)), z)
         reconstruction = network.head(network.decoder(z), batch)
         loss = reconstruction + settings.beta * warmed(divergence, batch, settings.warmup_epochs)
-        return {"loss": loss, "reconstruction": reconstruction, **figures}
+        return {"loss": loss, "reconstruction": reconstruction, **metrics}
 
-    def encode(self, batch: Batch, carry: Carry, dropout: float) -> Gaussian:
+    def encode(self, batch: Batch, activations: Activations, dropout: float) -> Gaussian:
         return Gaussian.from_halves(self.autoencoder.encoder(self.autoencoder.bag(batch, dropout)))
 
-    def divergence(self, batch: Batch, posterior: Gaussian, z: Tensor, carry: Carry) -> tuple[Tensor, Figures]:
+    def divergence(
+        self, batch: Batch, posterior: Gaussian, z: Tensor, activations: Activations
+    ) -> tuple[Tensor, Metrics]:
         """The mean KL from the posterior to the prior, and its terms for the log."""
         kl0 = self.divergence_mean(batch, posterior.kl_to_standard())
         return kl0, {"kl0": kl0}

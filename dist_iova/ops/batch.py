@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dist_iova.data.rows import Rows
 from dist_iova.ops.interface import Ops
 from dist_iova.ops.noise import BITS, Stream
 from dist_iova.ops.sampled import Sample
+from dist_iova.store.rows import Rows
 
 
 @dataclass

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from dist_iova.config import Likelihood
-from dist_iova.data.rows import Rows
 from dist_iova.ops.interface import Ranking, Sink, Wide
 from dist_iova.ops.noise import Dropout
 from dist_iova.parallel.group import ALIGNMENT, Group
+from dist_iova.store.rows import Rows
 
 KEPT_LOGIT_BYTES = 1 << 30
 """Logits that the multinomial head keeps between its two passes (or the table's size, if more). The rest is redone."""

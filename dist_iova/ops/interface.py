@@ -6,8 +6,8 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from dist_iova.config import Likelihood
-from dist_iova.data.rows import Rows
 from dist_iova.ops.noise import Dropout, Stream
+from dist_iova.store.rows import Rows
 
 ADAM_EPSILON = 1e-8
 

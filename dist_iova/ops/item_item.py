@@ -9,8 +9,8 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from dist_iova.data.rows import Rows
 from dist_iova.ops.layers import Catalogue, Table
+from dist_iova.store.rows import Rows
 
 SHRINK = 10.0  # added to the product of two items' norms, so that one shared user does not make them near
 LEAST_KEPT = 64  # or half of an item's weights, the largest in size; the rest would cost time in every list

@@ -6,7 +6,7 @@ that the model between the two layers sees only its share of the users.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,12 +14,14 @@ import torch
 from torch import Tensor, nn
 
 from dist_iova.config import Likelihood
-from dist_iova.data.rows import Rows
 from dist_iova.ops import sampled
 from dist_iova.ops.batch import Batch
+from dist_iova.ops.constraints import Constraints
 from dist_iova.ops.interface import Ops, Ranking, Sink, Wide
 from dist_iova.ops.noise import Dropout, Stream
 from dist_iova.parallel.group import ALIGNMENT, Group
+from dist_iova.store.manifest import StoreSummary
+from dist_iova.store.rows import Rows
 
 _INITIALISED_AT_ONCE = 1 << 12
 _VALUES_AT_ONCE = {"cpu": 1 << 21, "cuda": 1 << 27, "meta": 1 << 21}
@@ -38,10 +40,8 @@ class Catalogue:
     events: int = 0  # that are trained on
 
     @classmethod
-    def of(cls, summary: Mapping[str, Any], ops: Ops, owners: Group, precision: str) -> "Catalogue":
-        return cls(
-            summary["items"], ops, owners, precision, summary["users"], summary["training_users"], summary["train"]
-        )
+    def of(cls, summary: StoreSummary, ops: Ops, owners: Group, precision: str) -> "Catalogue":
+        return cls(summary.items, ops, owners, precision, summary.users, summary.training_users, summary.train)
 
     @property
     def density(self) -> float:
@@ -121,12 +121,18 @@ class Ranker(Table):
         self.values.zero_()
 
     def top_k(
-        self, scores: Callable[[slice], Tensor], seen: Rows, k: int, values_an_item: int = 1, least_rows: int = 1
+        self,
+        scores: Callable[[slice], Tensor],
+        constraints: Constraints,
+        k: int,
+        values_an_item: int = 1,
+        least_rows: int = 1,
     ) -> Ranking:
         """`scores` gives some of the rows' scores for every item held, padding included."""
+        seen, bias = constraints.excluded, constraints.masked(self.padded, self.catalogue.held)
         height = max(rows_at_once(max(len(self.padded), 1) * values_an_item, self.padded.device), least_rows)
-        pieces = [slice(start, start + height) for start in range(0, max(seen.size, 1), height)]
-        rankings = [self.catalogue.ops.best_of(scores(rows), self.padded, seen.take(rows), k) for rows in pieces]
+        chunks = [slice(start, start + height) for start in range(0, max(seen.size, 1), height)]
+        rankings = [self.catalogue.ops.best_of(scores(rows), bias, seen.take(rows), k) for rows in chunks]
         return _merged(Ranking(*map(torch.cat, zip(*rankings, strict=True))), self.catalogue.owners)
 
 
@@ -135,7 +141,7 @@ def _merged(ranking: Ranking, owners: Group) -> Ranking:
     if owners.size == 1:
         return ranking
     # The slices' lists stand in order of item, so a stable sort breaks ties as one list would.
-    items, scores = (owners.trade(tensor).transpose(0, 1).flatten(1) for tensor in ranking)
+    items, scores = (owners.all_to_all(tensor).transpose(0, 1).flatten(1) for tensor in ranking)
     scores, order = scores.sort(dim=1, descending=True, stable=True)
     k = ranking.items.shape[1]
     return Ranking(items.gather(1, order[:, :k]), scores[:, :k])
@@ -188,12 +194,12 @@ class Bag(nn.Module):
     def forward(self, batch: Batch, dropout_rate: float, purpose: str = "dropout") -> Tensor:
         rows, sample, (weights, sink) = batch.for_tables, batch.sample, self.weight.for_training()
         dropout = Dropout(dropout_rate, batch.stream(purpose))
-        hidden = self.owners.sum_to_shares(self.ops.bag(weights, rows, dropout)) + self.bias
+        hidden = self.owners.reduce_scatter(self.ops.bag(weights, rows, dropout)) + self.bias
         if sink is None:
             return hidden
 
         def send_gradient(mine: Tensor) -> None:
-            upstream = self.owners.join_shares(mine, rows.size)
+            upstream = self.owners.all_gather_rows(mine, rows.size)
             if sample is None:
                 self.ops.bag_backward(len(weights), rows, dropout, upstream, sink)
             else:
@@ -207,7 +213,7 @@ class Bag(nn.Module):
 
     def clean(self, rows: Rows) -> Tensor:
         """For scoring this worker's share of `rows`: no dropout, and no gradient for the table."""
-        return self.owners.sum_to_shares(self.ops.bag(self.weight.padded, rows, self._no_dropout)) + self.bias
+        return self.owners.reduce_scatter(self.ops.bag(self.weight.padded, rows, self._no_dropout)) + self.bias
 
 
 class Head(nn.Module):
@@ -230,14 +236,15 @@ class Head(nn.Module):
         """
         with torch.no_grad():
             rows, tables = batch.for_tables, (self.weight.for_training(), self.bias.for_training())
-            arguments = self.owners.join_shares(hidden.detach(), rows.size), *tables, rows
+            arguments = self.owners.all_gather_rows(hidden.detach(), rows.size), *tables, rows
             if batch.sample is None:
                 loss, gradient = self.ops.head(*arguments, self.likelihood, batch.scale)
             else:
                 loss, gradient = sampled.head(self.ops, *arguments, batch.sample, self.likelihood, batch.scale)
-        return _KnownGradient.apply(hidden, loss, self.owners.sum_to_shares(gradient))
+        return _KnownGradient.apply(hidden, loss, self.owners.reduce_scatter(gradient))
 
-    def top_k(self, hidden: Tensor, seen: Rows, k: int) -> Ranking:
-        """For this worker's share of `seen`, which is what `hidden` holds."""
-        hidden = self.owners.join_shares(hidden, seen.size)
-        return _merged(self.ops.top_k(hidden, self.weight.padded, self.bias.padded, seen, k), self.owners)
+    def top_k(self, hidden: Tensor, constraints: Constraints, k: int) -> Ranking:
+        """For this worker's share of the rows, which is what `hidden` holds."""
+        hidden = self.owners.all_gather_rows(hidden, constraints.size)
+        bias = constraints.masked(self.bias.padded, self.bias.catalogue.held)
+        return _merged(self.ops.top_k(hidden, self.weight.padded, bias, constraints.excluded, k), self.owners)

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from dist_iova.data.rows import Rows
 from dist_iova.ops.interface import Ops
+from dist_iova.store.rows import Rows
 
 _NEGLIGIBLE = 1e-25
 

@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dist_iova.config import Likelihood
-from dist_iova.data.rows import Rows
 from dist_iova.ops.interface import ADAM_EPSILON, Ranking, Rule, Sink, Slot, Wide
 from dist_iova.ops.noise import BITS, FIRST_MULTIPLIER, GOLDEN, SECOND_MULTIPLIER, Dropout, Stream
+from dist_iova.store.rows import Rows
 
 
 def _shift(x: Tensor, places: int) -> Tensor:

@@ -12,11 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dist_iova.config import Likelihood
-from dist_iova.data.rows import Rows
 from dist_iova.ops.interface import Ops, Sink, Wide
 from dist_iova.ops.noise import Dropout, Stream
 from dist_iova.ops.plain import input_values
 from dist_iova.parallel.group import Group
+from dist_iova.store.rows import Rows
 
 POPULARITY_POWER = 0.5
 _TILE_ELEMENTS = 1 << 20  # the same on every machine, because workers reduce these gradients tile by tile

@@ -3,8 +3,8 @@
 import importlib
 import importlib.util
 import os
-from collections.abc import Mapping
-from typing import Any
+
+import torch
 
 from dist_iova.errors import InputError
 from dist_iova.ops.fast import FastOps
@@ -14,6 +14,7 @@ from dist_iova.ops.plain import PlainOps
 from dist_iova.ops.precision import tensor_cores
 from dist_iova.ops.selfcheck import check_against_plain
 from dist_iova.parallel.group import Group
+from dist_iova.store.manifest import StoreSummary
 
 _PACKAGES = {"numba": "dist_iova.ops.cpu", "triton": "dist_iova.ops.gpu"}
 
@@ -29,15 +30,19 @@ def choose_kernels(wanted: str, device_type: str) -> str:
     return kernels
 
 
-def open_catalogue(
-    summary: Mapping[str, Any], kernels: str, precision: str, owners: Group, *, check: bool = False
-) -> Catalogue:
+def load_ops(
+    kernels: str, device: torch.device, owners: Group | None = None, first: int = 0, *, check: bool = False
+) -> Ops:
     """On a GPU, or with `check`, the kernels are first compared with their plain definition."""
-    ops: Ops = PlainOps()
-    if kernels != "plain":
-        package = importlib.import_module(_PACKAGES[kernels])
-        if check or owners.device.type == "cuda":
-            with tensor_cores(False):
-                check_against_plain(FastOps(package), owners.device)
-        ops = FastOps(package, owners, owners.slice_of(summary["items"]).start)
+    if kernels == "plain":
+        return PlainOps()
+    package = importlib.import_module(_PACKAGES[kernels])
+    if check or device.type == "cuda":
+        with tensor_cores(False):
+            check_against_plain(FastOps(package), device)
+    return FastOps(package, owners, first)
+
+
+def open_catalogue(summary: StoreSummary, kernels: str, precision: str, owners: Group) -> Catalogue:
+    ops = load_ops(kernels, owners.device, owners, owners.slice_of(summary.items).start)
     return Catalogue.of(summary, ops, owners, precision)

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from dist_iova.config import Likelihood
-from dist_iova.data.rows import Rows
 from dist_iova.errors import DistIovaError
 from dist_iova.ops.interface import Ops, Rule, Sink, Slot, Wide
 from dist_iova.ops.layers import aligned
 from dist_iova.ops.noise import Dropout, Stream
 from dist_iova.ops.plain import PlainOps
+from dist_iova.store.rows import Rows
 
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 2e-2}
 """On ‖fast − plain‖ / ‖plain‖, by the type that the head's weights are read in."""

@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor, nn
 
-from dist_iova.data.rows import STRANGER
 from dist_iova.ops.batch import Batch
 from dist_iova.ops.interface import Sink
 from dist_iova.ops.layers import Catalogue, fill_uniform, tapped
+from dist_iova.store.rows import COLD_USER
 
 
 class UserTable(nn.Module):
@@ -31,4 +31,4 @@ class UserTable(nn.Module):
 
     def of(self, users: Tensor) -> Tensor:
         """For scoring. A stranger's is zero."""
-        return self.values[users] * (users != STRANGER)[:, None]
+        return self.values[users] * (users != COLD_USER)[:, None]

@@ -18,7 +18,7 @@ from dist_iova.errors import DistIovaError, InputError
 
 T = TypeVar("T")
 
-Conduit = Callable[[Callable[[], object], float], None]
+CollectiveHook = Callable[[Callable[[], object], float], None]
 """Carries out a collective in which this worker sends so many bytes. It may also time it, or keep it to repeat."""
 
 ALIGNMENT = 64  # tables are padded to a multiple of this many items, which keeps matrix units on their fast path
@@ -36,7 +36,7 @@ class Group:
     device: torch.device
     rank: int = 0
     size: int = 1
-    _conduit: Conduit = field(default=_at_once, repr=False)
+    _hook: CollectiveHook = field(default=_at_once, repr=False)
     _under_way: deque[Any] = field(default_factory=deque, repr=False)
 
     @classmethod
@@ -46,7 +46,7 @@ class Group:
         return cls(current_device(device_type), dist.get_rank(), dist.get_world_size())
 
     @property
-    def leads(self) -> bool:
+    def is_leader(self) -> bool:
         return self.rank == 0
 
     def owners(self, layout: str) -> "Group":
@@ -76,83 +76,85 @@ class Group:
         return [users[start + self.rank * block :][:block] for start in range(0, len(users), block * self.size)]
 
     @contextmanager
-    def through(self, conduit: Conduit) -> Iterator[None]:
-        self._conduit = conduit
+    def intercepted(self, hook: CollectiveHook) -> Iterator[None]:
+        self._hook = hook
         try:
             yield
         finally:
-            self._conduit = _at_once
+            self._hook = _at_once
 
-    def sum(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         """Add up over workers, in place."""
         if self.size > 1:
-            self._conduit(lambda: dist.all_reduce(tensor), 2 * self._others(tensor))
+            self._hook(lambda: dist.all_reduce(tensor), 2 * self._others(tensor))
         return tensor
 
-    def start_sums(self, tensors: Sequence[Tensor]) -> None:
-        """As `sum`, in the background. `finish_sum` waits for one at a time, in the order that they were started."""
+    def start_all_reduces(self, tensors: Sequence[Tensor]) -> None:
+        """As `all_reduce`, in the background. `finish_all_reduce` waits for one at a time, oldest first."""
 
         def start() -> None:
             self._under_way.extend(dist.all_reduce(tensor, async_op=True) for tensor in tensors)
 
-        self._conduit(start, 2 * sum(map(self._others, tensors)))
+        self._hook(start, 2 * sum(map(self._others, tensors)))
 
-    def finish_sum(self) -> None:
-        self._conduit(lambda: self._under_way.popleft().wait(), 0)
+    def finish_all_reduce(self) -> None:
+        self._hook(lambda: self._under_way.popleft().wait(), 0)
 
-    def stack(self, tensor: Tensor) -> Tensor:
+    def all_gather(self, tensor: Tensor) -> Tensor:
         """Every worker's `tensor`, along a new first dimension."""
         if self.size == 1:
             return tensor[None]
         mine, stacked = tensor.contiguous().view(-1), tensor.new_empty(self.size, *tensor.shape)
-        self._conduit(lambda: _all_gather(stacked.view(-1), mine), self._others(stacked))
+        self._hook(lambda: _all_gather(stacked.view(-1), mine), self._others(stacked))
         return stacked
 
-    def trade(self, whole: Tensor) -> Tensor:
+    def all_to_all(self, whole: Tensor) -> Tensor:
         """This worker's share of the rows of every worker's `whole`, along a new first dimension."""
         share, each = self.share(len(whole)), self._longest_share(len(whole))
         sent = _filled(whole, each * self.size).view(self.size, each, *whole.shape[1:])
         received = torch.empty_like(sent)
-        self._conduit(lambda: dist.all_to_all_single(received, sent), self._others(sent))
+        self._hook(lambda: dist.all_to_all_single(received, sent), self._others(sent))
         return received[:, : share.stop - share.start]
 
-    def sum_to_shares(self, whole: Tensor) -> Tensor:
+    def reduce_scatter(self, whole: Tensor) -> Tensor:
         """A reduce-scatter. gloo's own is an all-reduce, which sends twice as much."""
-        return whole if self.size == 1 else self.trade(whole).sum(0)
+        return whole if self.size == 1 else self.all_to_all(whole).sum(0)
 
-    def join_shares(self, mine: Tensor, count: int) -> Tensor:
+    def all_gather_rows(self, mine: Tensor, count: int) -> Tensor:
         """All `count` rows, from each worker's share of them."""
-        return mine if self.size == 1 else self.stack(_filled(mine, self._longest_share(count))).flatten(0, 1)[:count]
+        return (
+            mine if self.size == 1 else self.all_gather(_filled(mine, self._longest_share(count))).flatten(0, 1)[:count]
+        )
 
     def log_sum_exp(self, tensor: Tensor) -> Tensor:
-        return tensor if self.size == 1 else self.stack(tensor).logsumexp(0)
+        return tensor if self.size == 1 else self.all_gather(tensor).logsumexp(0)
 
     def gather(self, tensor: Tensor, rows: int) -> Tensor:
         """On the leader, every worker's `tensor` in rank order, each filled with -1 up to `rows` rows."""
         if self.size == 1:
             return tensor
         filled = _filled(tensor, rows, -1)
-        pieces = [torch.empty_like(filled) for _ in range(self.size)] if self.leads else None
-        dist.gather(filled, pieces)
-        return torch.cat(pieces) if pieces else tensor
+        chunks = [torch.empty_like(filled) for _ in range(self.size)] if self.is_leader else None
+        dist.gather(filled, chunks)
+        return torch.cat(chunks) if chunks else tensor
 
-    def everyones(self, value: T) -> list[T]:
+    def all_gather_object(self, value: T) -> list[T]:
         """A small Python value from each worker."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
         return values
 
-    def together(self, work: Callable[[], T]) -> list[T]:
+    def run_on_all(self, work: Callable[[], T]) -> list[T]:
         """Each worker's result. A refusal on one is raised on all, so that none is left waiting for it."""
-        return [_accepted(outcome) for outcome in self.everyones(_outcome(work))]
+        return [_accepted(outcome) for outcome in self.all_gather_object(_outcome(work))]
 
-    def led(self, work: Callable[[], T]) -> T:
-        """As `together`, for work that the leader does alone."""
-        outcomes: list[Any] = [_outcome(work) if self.leads else None]
+    def run_on_leader(self, work: Callable[[], T]) -> T:
+        """As `run_on_all`, for work that the leader does alone."""
+        outcomes: list[Any] = [_outcome(work) if self.is_leader else None]
         if self.size > 1:
             dist.broadcast_object_list(outcomes)
-            self.everyones(None)  # or the leader could run ahead, and change what the others have yet to read
+            self.all_gather_object(None)  # or the leader could run ahead, and change what the others have yet to read
         return _accepted(outcomes[0])
 
     def _longest_share(self, count: int) -> int:
@@ -163,14 +165,14 @@ class Group:
         return tensor.nbytes * (self.size - 1) / self.size
 
 
-def _outcome(work: Callable[[], T]) -> T | DistIovaError:
+def _outcome[T](work: Callable[[], T]) -> T | DistIovaError:
     try:
         return work()
     except DistIovaError as error:
         return error
 
 
-def _accepted(outcome: T | DistIovaError) -> T:
+def _accepted[T](outcome: T | DistIovaError) -> T:
     if isinstance(outcome, DistIovaError):
         raise outcome
     return outcome

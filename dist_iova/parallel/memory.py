@@ -23,7 +23,7 @@ def capacity(device: torch.device, workers_here: int) -> int:
 
 def least_capacity(group: Group) -> int:
     host = socket.gethostname()
-    return min(group.everyones(capacity(group.device, group.everyones(host).count(host))))
+    return min(group.all_gather_object(capacity(group.device, group.all_gather_object(host).count(host))))
 
 
 def peak(device: torch.device) -> int:

@@ -5,7 +5,7 @@ import logging
 import shutil
 import uuid
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -14,29 +14,39 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from dist_iova import models
-from dist_iova.config import Config
-from dist_iova.data.ids import ITEMS_FILE, USERS_FILE, read_ids
-from dist_iova.data.regroup import whole_input, with_training
-from dist_iova.data.store import Store
+from dist_iova.config import Config, flatten
 from dist_iova.errors import InputError
-from dist_iova.files import Address, Location, append, fetched, locate, read_manifest, reading, staged, write_manifest
 from dist_iova.models.base import Model
 from dist_iova.ops.select import choose_kernels, open_catalogue
 from dist_iova.parallel.group import Group
+from dist_iova.runs.manifest import Execution, Lineage, RunManifest, StoredConfig, TrainingData
 from dist_iova.runs.snapshot import Snapshot, Tensors, saving
+from dist_iova.storage.files import (
+    Address,
+    Location,
+    append,
+    fetched,
+    locate,
+    read_manifest,
+    reading,
+    staged,
+    write_manifest,
+)
+from dist_iova.store.folder import Store
+from dist_iova.store.ids import ITEMS_FILE, USERS_FILE, read_ids
+from dist_iova.store.views import whole_input, with_training
 
 log = logging.getLogger(__name__)
 
 VERSION = 1
 MANIFEST, METRICS_FILE, WEIGHTS, CHECKPOINTS = "run.json", "metrics.jsonl", "weights", "checkpoints"
 COUNTS_FILE, MOVED_FILE, DEPARTED_FILE, REFIT = "counts.npy", "moved.npy", "departed.npy", "refit"
-_ORIGIN_KEYS = "warm_start", "unchecked_start", "refit", "refit_of"  # of a manifest's `data`
 
 
 class Origin(NamedTuple):
-    """How a run comes to be, beyond its store and its settings."""
+    """What a new run starts from."""
 
-    notes: Mapping[str, Any] = {}
+    lineage: Lineage = Lineage()
     weights: "RunFolder | None" = None  # the run to start from
     arrays: Mapping[str, NDArray[np.int64]] = {}  # by file: the events that those weights have seen
 
@@ -44,21 +54,22 @@ class Origin(NamedTuple):
 @dataclass(frozen=True)
 class RunFolder:
     path: Location
-    id: str  # the same across restarts
-    config: dict[str, Any]
-    data: dict[str, Any]  # the store's path, hash, summary and columns
-    execution: dict[str, Any]  # the workers, device and code path that last trained it
+    id: str
+    config: StoredConfig
+    data: TrainingData
+    execution: Execution
     finished: bool = False
 
     @classmethod
     def begin(
-        cls, path: Location, config: Config, store: Store, execution: dict[str, Any], epochs: int, origin: Origin
+        cls, path: Location, config: Config, store: Store, execution: Execution, epochs: int, origin: Origin
     ) -> "RunFolder":
         """Start a run or, keeping its first `epochs` lines of metrics, go on with the one that is there."""
         earlier = cls.found_at(path)
-        data = {"path": str(store.path), "hash": store.hash, "summary": store.summary, "columns": store.columns}
-        data |= origin.notes
-        run = cls(path, earlier.id if earlier else uuid.uuid4().hex, config.model_dump(mode="json"), data, execution)
+        data = TrainingData(
+            path=str(store.path), hash=store.hash, summary=store.summary, columns=store.columns, **dict(origin.lineage)
+        )
+        run = cls(path, earlier.id if earlier else uuid.uuid4().hex, StoredConfig.of(config), data, execution)
         lines = run._metric_lines()[:epochs]
         with saving(path):
             run._write_manifest()
@@ -92,7 +103,9 @@ class RunFolder:
 
     @classmethod
     def _read(cls, path: Location) -> "RunFolder":
-        return cls(path.resolve(), **read_manifest(path, "run", VERSION, "train"))
+        fields = read_manifest(path, "run", VERSION, "train")
+        with reading(path / MANIFEST):
+            return cls(path.resolve(), **dict(RunManifest.model_validate(fields)))
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -102,14 +115,15 @@ class RunFolder:
         return self.path / MANIFEST
 
     def note_store_moved(self, to: Location) -> None:
-        replace(self, data={**self.data, "path": str(to.resolve())})._write_manifest()
+        replace(self, data=self.data.model_copy(update={"path": str(to.resolve())}))._write_manifest()
 
     def finish(self) -> None:
         with saving(self.path):
             replace(self, finished=True)._write_manifest()
 
     def _write_manifest(self) -> None:
-        write_manifest(self.path, "run", VERSION, {each.name: getattr(self, each.name) for each in fields(self)[1:]})
+        manifest = RunManifest(**{name: getattr(self, name) for name in RunManifest.model_fields})
+        write_manifest(self.path, "run", VERSION, manifest.model_dump(mode="json"))
 
     def append_metrics(self, record: dict[str, float]) -> None:
         with saving(self.path / METRICS_FILE):
@@ -139,8 +153,8 @@ class RunFolder:
 
     def load_model(self, owners: Group) -> Model:
         """With this worker's slice of the catalogue."""
-        config, kernels = models.configure(self.config), choose_kernels("auto", owners.device.type)
-        catalogue = open_catalogue(self.data["summary"], kernels, config.train.precision, owners)
+        config, kernels = models.configure(self.settings), choose_kernels("auto", owners.device.type)
+        catalogue = open_catalogue(self.data.summary, kernels, config.train.precision, owners)
         model = models.build(config, catalogue)
         self.weights.read_into(Tensors.of(model))
         return model
@@ -159,21 +173,26 @@ class RunFolder:
             return np.asarray(np.load(file))
 
     @property
-    def origin(self) -> dict[str, Any]:
-        return {key: self.data[key] for key in _ORIGIN_KEYS if key in self.data}
+    def settings(self) -> dict[str, Any]:
+        """Its config as dotted keys."""
+        return dict(flatten(self.config.model_dump(mode="json")))
+
+    @property
+    def lineage(self) -> Lineage:
+        return Lineage(**{name: getattr(self.data, name) for name in Lineage.model_fields})
 
     @property
     def clean(self) -> bool:
         """Whether its weights are known to have seen none of the events that `as_trained` holds out."""
-        return not self.data.get("unchecked_start")
+        return not self.data.unchecked_start
 
     @cached_property
     def served(self) -> "RunFolder":
         """The run whose weights make lists: the refit if there is one, which has the same users and items."""
         refit = self.found_at(self.path / REFIT)
-        if refit is None or "refit_of" not in refit.data:
+        if refit is None or refit.data.refit_of is None:
             return self
-        if refit.finished and refit.data["refit_of"] == self.best_epoch:
+        if refit.finished and refit.data.refit_of == self.best_epoch:
             return self.open(refit.path)
         log.warning("The refit of %s is not finished, so its first weights are used. Give --resume.", self.path)
         return self
@@ -183,23 +202,23 @@ class RunFolder:
 
     def chosen_settings(self) -> dict[str, float]:
         """What validation made of the model's `auto` settings."""
-        record, settings = self.best_record(), self.config["model"]
+        record, settings = self.best_record(), dict(self.config.model)
         found = {name: record.get(f"solve/{name}") for name, value in settings.items() if value == "auto"}
         return {f"model.{name}": value for name, value in found.items() if value is not None}
 
     def departed_events(self) -> NDArray[np.int64]:
         """Hashes of the events that the runs before it were trained on, and that had left a later store."""
-        return self._array(DEPARTED_FILE) if "warm_start" in self.data else np.zeros(0, np.int64)
+        return self._array(DEPARTED_FILE) if self.data.warm_start else np.zeros(0, np.int64)
 
     def as_trained(self, store: Store) -> Store:
         """Its store, with every event that the weights have seen in the training part."""
-        if "refit_of" in self.data:
+        if self.data.refit_of is not None:
             return whole_input(store)
-        return with_training(store, self._array(MOVED_FILE)) if "warm_start" in self.data else store
+        return with_training(store, self._array(MOVED_FILE)) if self.data.warm_start else store
 
     def training_store(self, moved_to: Address | None = None) -> Store:
         """The store that the run was trained on, and no other: another split could hold its training events out."""
-        path = locate(moved_to or self.data["path"])
+        path = locate(moved_to or self.data.path)
         if moved_to is None and not path.exists():
             raise InputError(f"{self.path} was trained on {path}, which is gone. Give its new place with --data.")
         store = Store.open(path)
@@ -207,8 +226,8 @@ class RunFolder:
         return store.verified()
 
     def require_trained_on(self, store: Store) -> None:
-        if store.hash != self.data["hash"]:
+        if store.hash != self.data.hash:
             raise InputError(
                 f"{store.path} (hash {store.hash[:12]}) is not the data that {self.path} was trained on "
-                f"(hash {self.data['hash'][:12]}). Give that store, or train a new run on this one."
+                f"(hash {self.data.hash[:12]}). Give that store, or train a new run on this one."
             )

@@ -15,10 +15,20 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from dist_iova.errors import DistIovaError
-from dist_iova.files import Location, entries, fetched, read_manifest, reading, remove, sha256, staged, write_manifest
 from dist_iova.models.base import Model
 from dist_iova.ops.layers import Table
 from dist_iova.parallel.group import Group
+from dist_iova.storage.files import (
+    Location,
+    entries,
+    fetched,
+    read_manifest,
+    reading,
+    remove,
+    sha256,
+    staged,
+    write_manifest,
+)
 
 VERSION = 1
 _MANIFEST = "snapshot.json"
@@ -89,7 +99,7 @@ class Snapshot:
             with saving(path), staged(path / file) as draft:
                 usual = draft.with_name("usual")
                 usual.touch()
-                save_file(rows | (tensors.narrow if group.leads else {}), draft)
+                save_file(rows | (tensors.narrow if group.is_leader else {}), draft)
                 shutil.copymode(usual, draft)  # safetensors would leave it readable by its owner alone
                 return {"file": file, "start": mine.start, "stop": mine.stop, "sha256": sha256(draft)}
 
@@ -98,12 +108,12 @@ class Snapshot:
             with saving(path):
                 write_manifest(path, "snapshot", VERSION, fields | {"sha256": _checksum(fields)})
 
-        group.led(clear)
+        group.run_on_leader(clear)
         try:
-            parts = group.together(write_part)
-            group.led(commit)
+            parts = group.run_on_all(write_part)
+            group.run_on_leader(commit)
         except DistIovaError:
-            if group.leads:
+            if group.is_leader:
                 with suppress(DistIovaError):
                     clear()
             raise
@@ -126,7 +136,7 @@ class Snapshot:
                         rows = stored.get_slice(name)[common.start - part["start"] : common.stop - part["start"]]
                         tensors.rows(name, common).copy_(rows)
 
-    def pieces(self, names: Container[str], items: range) -> Iterator[tuple[str, int, Tensor]]:
+    def chunks(self, names: Container[str], items: range) -> Iterator[tuple[str, int, Tensor]]:
         """Each stored piece of those tensors, mapped, after its name and the item that its first row stands for.
 
         Parts that have none of `items` are passed over, but for the first.

@@ -10,11 +10,11 @@ from torch.distributed import is_torchelastic_launched
 
 from dist_iova.cluster.tasks import task_pool
 from dist_iova.cluster.workers import Count, Workers
-from dist_iova.data.store import Store
 from dist_iova.errors import DistIovaError, InputError
-from dist_iova.files import Address
 from dist_iova.runs.folder import CHECKPOINTS
-from dist_iova.study.cells import Task
+from dist_iova.storage.files import Address
+from dist_iova.store.folder import Store
+from dist_iova.study.experiment import Task
 from dist_iova.study.folder import Cell, StudyFolder
 from dist_iova.study.plan import Arm, Plan, digest, read_plan, require_among
 from dist_iova.study.scores import summarise
@@ -98,7 +98,7 @@ def _manifest(
                 "source": identity,
                 "store": study.address_of(store.path),
                 "hash": store.hash,
-                "summary": store.summary,
+                "summary": store.summary.model_dump(exclude_unset=True),
             }
         if known and known["source"] == identity:
             data[name] = known | {

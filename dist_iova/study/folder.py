@@ -9,7 +9,7 @@ from typing import Any
 from filelock import FileLock
 
 from dist_iova.errors import InputError
-from dist_iova.files import (
+from dist_iova.storage.files import (
     Address,
     Location,
     claiming,

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dist_iova.files import Address, Location, locate, require_vacant, scratch_beside
+from dist_iova.storage.files import Address, Location, locate, require_vacant, scratch_beside
 
 if TYPE_CHECKING:
     from dist_iova.cluster.workers import Count
@@ -49,10 +49,10 @@ def tune(
     it) adds to the model's own, such as `{"model.beta": {"low": 0.1, "high": 1}, "model.latent": [64, 128]}`.
     """
     from dist_iova.config import flatten, gather_changes, read_yaml
-    from dist_iova.data.store import Store
+    from dist_iova.store.folder import Store
     from dist_iova.study.search import Search
     from dist_iova.study.tuning import Tuner, write_recipe
-    from dist_iova.study.typed_yaml import checked
+    from dist_iova.typed_yaml import checked
 
     path = locate(out)
     require_vacant(path, folder=False)
@@ -81,6 +81,6 @@ def report(
     `data` is where a run's store is now, and `reference` the label that a study's models are tested against.
     `titles` is a file of item ids and their titles, read with the options `sep` and `encoding`.
     """
-    from dist_iova.study.report.writing import write_report
+    from dist_iova.reporting.writing import write_report
 
     return write_report(locate(source), locate(out), data, reference, titles, reading)

@@ -17,7 +17,7 @@ from dist_iova.config import CUTOFFS, Section, Seed, flatten, gather_changes, re
 from dist_iova.errors import InputError
 from dist_iova.evaluation.metrics import USER_METRICS
 from dist_iova.study.search import Search
-from dist_iova.study.typed_yaml import checked
+from dist_iova.typed_yaml import checked
 
 NO_RANDOMNESS = "pop", "item-knn", "user-knn", "ease"
 _OF_THE_MACHINE = {"device", "kernels", "stream"}

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from dist_iova.evaluation.significance import LEVEL, Values, holm, margin, paired_p
-from dist_iova.files import reading
+from dist_iova.storage.files import reading
 from dist_iova.study.folder import Cell, StudyFolder
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dist_iova import api
-from dist_iova.data.listing import listed
-from dist_iova.data.store import Store
 from dist_iova.errors import InputError
-from dist_iova.files import Address, Location, fetched, locate, sha256
+from dist_iova.ingest.listing import listed
+from dist_iova.storage.files import Address, Location, fetched, locate, sha256
+from dist_iova.store.folder import Store
 from dist_iova.study.folder import StudyFolder, locked
 from dist_iova.study.plan import DataSet, digest
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from dist_iova.inference.lists import spelt_for, write_tables
+from dist_iova.serving.output import spelt_for, write_tables
 
 METHOD = (
     "Means are over test users and seeds. ± is half of the 95% interval over users, and sd the standard deviation of "

@@ -17,17 +17,17 @@ from pydantic import TypeAdapter
 from dist_iova import models
 from dist_iova.cluster.launch import local_device
 from dist_iova.config import Config, Section, flatten
-from dist_iova.data.store import Store
 from dist_iova.errors import DistIovaError
-from dist_iova.files import Location, reading, staged
 from dist_iova.ops.precision import tensor_cores
 from dist_iova.parallel.group import Group
+from dist_iova.storage.files import Location, reading, staged
+from dist_iova.store.folder import Store
 from dist_iova.study.memory import freed_afterwards
 from dist_iova.study.search import Search
 from dist_iova.study.spaces import Range
 from dist_iova.training.events import Link
 from dist_iova.training.loop import Trainer, explaining_out_of_memory
-from dist_iova.training.resolve import resolve_training
+from dist_iova.training.planning.resolve import resolve_training
 
 log = logging.getLogger(__name__)
 

@@ -1,20 +1,22 @@
 """What passes between the workers and the process that started them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
+
+from dist_iova.runs.manifest import Execution, Lineage, StoredConfig
 
 
 class Started(NamedTuple):
     """Sent again each time that the workers are."""
 
     run_id: str
-    config: dict[str, Any]
-    execution: dict[str, Any]
+    config: StoredConfig
+    execution: Execution
     users: int
     epochs_done: int
     batches_done: int  # of the next epoch
     best_epoch: int
-    origin: Mapping[str, Any] = {}
+    lineage: Lineage
 
 
 class Advanced(NamedTuple):

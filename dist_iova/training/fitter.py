@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dist_iova.errors import DivergedError
 from dist_iova.parallel.group import Group
-from dist_iova.training.stopwatch import Stopwatch
+from dist_iova.training.monitoring.stopwatch import Stopwatch
 
 COMMUNICATION = "communication"
 
@@ -24,7 +24,7 @@ class Fitter(ABC):
         """Take the remaining steps of epoch `number`, and yield after each the part of the epoch that is done."""
 
     @abstractmethod
-    def figures(self, *, reset: bool) -> dict[str, float]:
+    def metrics(self, *, reset: bool) -> dict[str, float]:
         """Since the last reset, the same on every worker. Stops the run if one is not finite."""
 
     def optimizer_state(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
@@ -44,8 +44,8 @@ class Fitter(ABC):
         with self.watch(COMMUNICATION):
             collective()
 
-    def _checked(self, figures: dict[str, float]) -> dict[str, float]:
-        for name, value in figures.items():
+    def _checked(self, metrics: dict[str, float]) -> dict[str, float]:
+        for name, value in metrics.items():
             if not math.isfinite(value):
                 raise DivergedError(f"{name} is {value} at step {self.steps}")
-        return figures
+        return metrics

@@ -5,19 +5,14 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 
 from dist_iova import models
 from dist_iova.config import Config
-from dist_iova.data.feed import Feed
-from dist_iova.data.matrix import VALIDATION
-from dist_iova.data.store import Store
 from dist_iova.errors import DistIovaError, DivergedError
 from dist_iova.evaluation.ranking import tally_lists
-from dist_iova.files import Location
 from dist_iova.models.base import Solved, Trained
 from dist_iova.ops.precision import tensor_cores
 from dist_iova.ops.sampled import Sampler
@@ -25,16 +20,21 @@ from dist_iova.ops.select import open_catalogue
 from dist_iova.parallel import memory
 from dist_iova.parallel.group import Group
 from dist_iova.runs.folder import Origin, RunFolder
-from dist_iova.training.carry import carry_over
+from dist_iova.runs.manifest import Execution
+from dist_iova.storage.files import Location
+from dist_iova.store.folder import Store
+from dist_iova.store.loader import BatchLoader
+from dist_iova.store.matrix import VALIDATION
+from dist_iova.training.checkpointer import Checkpointer, TrainState
 from dist_iova.training.events import Advanced, EpochEnded, Link, Started
 from dist_iova.training.fitter import COMMUNICATION, Fitter
 from dist_iova.training.graphs import graphs_for
-from dist_iova.training.lent_rows import SOLVE
-from dist_iova.training.pulse import Pulse
-from dist_iova.training.resolve import resolve
-from dist_iova.training.saves import Saves, Standing
+from dist_iova.training.planning.resolve import resolve
+from dist_iova.training.shared_rows import SOLVE
 from dist_iova.training.solver import Solver
 from dist_iova.training.stepper import Stepper
+from dist_iova.training.sync import WorkerSync
+from dist_iova.training.transfer.weights import transfer_weights
 
 EVALUATION, SAVING = "evaluation", "saving"
 _FRESH = Origin()
@@ -49,112 +49,114 @@ class Trainer:
         owners = group.owners(self.config.parallel.layout)
         catalogue = open_catalogue(store.summary, train.kernels, train.precision, owners)
         self.model = model = models.build(self.config, catalogue)
-        counts, self._users = torch.from_numpy(matrix.training_counts()).to(device), store.summary["training_users"]
+        counts, self._users = torch.from_numpy(matrix.training_counts()).to(device), store.summary.training_users
         model.initialise(train.seed, (counts + 0.5) / (self._users + 1))
-        self.feed = Feed(matrix, device, train.stream, ratings=model.reads_ratings)
+        self.loader = BatchLoader(matrix, device, train.stream, ratings=model.reads_ratings)
         graphs = graphs_for(train, model.fused)
         self.fitter: Fitter
         if isinstance(model, Solved):
-            self.fitter = Solver(model, matrix, group, validated=bool(store.summary["validation"]))
+            self.fitter = Solver(model, matrix, group, validated=bool(store.summary.validation))
         else:
             assert isinstance(model, Trained)
             sampler = None if train.head == "exact" else Sampler(counts, train.negatives, model.ops, train.seed, owners)
-            self.fitter = Stepper(model, self.feed, group, train, sampler, graphs)
-        self.execution: dict[str, Any] = {
-            "workers": group.size,
-            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
-            "cuda_graphs": graphs is not None,
-            "streamed": self.feed.streaming,
-        }
+            self.fitter = Stepper(model, self.loader, group, train, sampler, graphs)
+        self.execution = Execution(
+            workers=group.size,
+            device=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+            cuda_graphs=graphs is not None,
+            streamed=self.loader.streaming,
+        )
         candidates = np.flatnonzero(matrix.lengths(VALIDATION))
         self.validation_users = np.sort(
             np.random.default_rng(train.seed).permutation(candidates)[: train.validation_users]
         )
-        self.standing, self._pulse = Standing(), Pulse(group)
+        self.state, self._sync = TrainState(), WorkerSync(group)
 
     def fit(self, out: Location, claim: Location | None = None, origin: Origin = _FRESH) -> int:
         """Train into `out`, from its newest checkpoint if it has one. Returns the signal that stopped it, or 0."""
-        saves = Saves(out, claim or out, self.config.checkpoint, self.model, self.fitter)
-        self.standing = now = saves.restore(self.link)
+        checkpointer = Checkpointer(out, claim or out, self.config.checkpoint, self.model, self.fitter)
+        self.state = now = checkpointer.restore(self.link)
         if origin.weights:
-            self.group.together(partial(carry_over, origin.weights, self.model, self.fitter, self.store))
-        run = self.group.led(partial(RunFolder.begin, out, self.config, self.store, self.execution, now.epochs, origin))
+            self.group.run_on_all(partial(transfer_weights, origin.weights, self.model, self.fitter, self.store))
+        run = self.group.run_on_leader(
+            partial(RunFolder.begin, out, self.config, self.store, self.execution, now.epochs, origin)
+        )
         self.link.report(
             Started(
-                run.id, run.config, self.execution, self._users, now.epochs, now.batches, now.best_epoch, run.origin
+                run.id, run.config, self.execution, self._users, now.epochs, now.batches, now.best_epoch, run.lineage
             )
         )
         try:
             with tensor_cores(self.config.train.precision == "bf16"), torch.enable_grad():
-                stop_signal = self._train(run, saves)
+                stop_signal = self._train(run, checkpointer)
         except BaseException as error:
             # Saving takes every worker, and only a divergence is sure to have stopped them all here.
             if self.group.size == 1 or isinstance(error, DivergedError):
                 with suppress(DistIovaError):
-                    saves.save_best()
+                    checkpointer.save_best()
             raise
         if self._is_done():
-            self.group.led(run.finish)
+            self.group.run_on_leader(run.finish)
         return stop_signal
 
-    def _train(self, run: RunFolder, saves: Saves) -> int:
-        now, start = self.standing, time.perf_counter() - self.standing.elapsed_seconds
+    def _train(self, run: RunFolder, checkpointer: Checkpointer) -> int:
+        now, start = self.state, time.perf_counter() - self.state.elapsed_seconds
         self.fitter.watch.restart()
         while not self._is_done():
             for record in self.epoch():
                 now.elapsed_seconds = time.perf_counter() - start
                 if record:
-                    self._note_epoch(record | {"elapsed_seconds": now.elapsed_seconds}, run, saves)
+                    self._note_epoch(record | {"elapsed_seconds": now.elapsed_seconds}, run, checkpointer)
                 first_or_last = record is not None and (now.epochs == 1 or self._is_done())
-                decision = self._pulse.agree(first_or_last or saves.due(), self.link.stop_signal())
+                decision = self._sync.agree(first_or_last or checkpointer.due(), self.link.stop_signal())
                 if decision.save:
                     with self.fitter.watch(SAVING):
                         self._require_finite_weights()
-                        saves.checkpoint(now)
+                        checkpointer.checkpoint(now)
                 if decision.stop_signal:
                     return decision.stop_signal
         return 0
 
     def _is_done(self) -> bool:
-        train, now = self.config.train, self.standing
+        train, now = self.config.train, self.state
         return now.epochs >= int(train.epochs) or now.epochs - now.best_epoch >= int(train.patience)
 
     def epoch(self) -> Iterator[dict[str, float] | None]:
         """Train the rest of the current epoch. Yields None at each pulse, and then the epoch's record."""
-        fitter, now, done_before = self.fitter, self.standing, self.standing.batches
+        fitter, now, done_before = self.fitter, self.state, self.state.batches
         fitter.bytes_sent = 0
         for part in fitter.epoch(now.epochs + 1, now.batches):
             now.batches += 1
-            if self._pulse.due_after_step() and part < 1:
-                fitter.figures(reset=False)
+            if self._sync.due_after_step() and part < 1:
+                fitter.metrics(reset=False)
                 self.link.report(Advanced(now.epochs + 1, round(part * self._users)))
                 yield None
         steps = now.batches - done_before
         users = self._users * steps / now.batches
         now.epochs, now.batches = now.epochs + 1, 0
-        record = {"epoch": now.epochs, **fitter.figures(reset=True)}
+        record = {"epoch": now.epochs, **fitter.metrics(reset=True)}
         self._require_finite_weights()
         with fitter.watch(EVALUATION):
             record |= self._validate()
         yield record | self._costs(users, steps)
 
-    def _note_epoch(self, record: dict[str, float], run: RunFolder, saves: Saves) -> None:
-        now = self.standing
+    def _note_epoch(self, record: dict[str, float], run: RunFolder, checkpointer: Checkpointer) -> None:
+        now = self.state
         # With nothing to validate on, the latest weights are the best.
         score = self._merit(record) if f"validation/{self.config.train.metric}" in record else now.epochs
         with self.fitter.watch(SAVING):
-            saves.require_claim()
-            self.group.led(partial(run.append_metrics, record))
+            checkpointer.require_claim()
+            self.group.run_on_leader(partial(run.append_metrics, record))
             if not now.best_epoch or score > now.best_score:
                 now.best_score, now.best_epoch = score, now.epochs
-                saves.keep_best(now.epochs)
+                checkpointer.keep_best(now.epochs)
         self.link.report(EpochEnded(record, now.best_epoch))
 
     def _require_finite_weights(self) -> None:
         """A finite loss says nothing of the update that followed it. Squares overflow when scores could."""
         weights = self.model.state_dict().values()
         size = torch.stack([tensor.norm() for tensor in weights if tensor.is_floating_point()]).norm()
-        if not math.isfinite(self.group.sum(size)):
+        if not math.isfinite(self.group.all_reduce(size)):
             raise DivergedError(f"a weight overflowed by step {self.fitter.steps}")
 
     def _validate(self) -> dict[str, float]:
@@ -164,7 +166,7 @@ class Trainer:
         if dial is None:
             return scores
         place = start = min(range(len(dial.values)), key=lambda place: abs(dial.values[place] - float(dial.value)))
-        for step in (1, -1) if self.standing.epochs % EPOCHS_A_DIALLING == 0 else ():
+        for step in (1, -1) if self.state.epochs % EPOCHS_A_DIALLING == 0 else ():
             while (place - start) * step >= 0 and place + step in range(len(dial.values)):
                 dial.value.fill_(dial.values[place + step])
                 if self._merit(tried := self._scores()) <= self._merit(scores):
@@ -174,7 +176,7 @@ class Trainer:
         return scores | {f"{SOLVE}/{dial.name}": dial.values[place]}
 
     def _scores(self) -> dict[str, float]:
-        tally = tally_lists(self.model, self.feed, self.validation_users, VALIDATION, self.group)
+        tally = tally_lists(self.model, self.loader, self.validation_users, VALIDATION, self.group)
         means = tally.means(len(self.validation_users), self.group)
         return {f"validation/{name}": value for name, value in means.items()}
 
@@ -187,7 +189,7 @@ class Trainer:
         seconds = dict.fromkeys(("data", *phases, COMMUNICATION, EVALUATION, SAVING), 0.0) | watch.read()
         watch.restart()
         mine = sum(seconds[phase] for phase in phases), memory.peak(self.group.device)
-        busy, peaks = self.group.stack(torch.tensor(mine, dtype=torch.float64, device=self.group.device)).T.cpu()
+        busy, peaks = self.group.all_gather(torch.tensor(mine, dtype=torch.float64, device=self.group.device)).T.cpu()
         return {
             "users_per_second": users / (sum(seconds.values()) - seconds[EVALUATION] - seconds[SAVING]),
             **{f"seconds/{activity}": value for activity, value in seconds.items()},

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from dist_iova.models.base import Carry, Figures, Phase
+from dist_iova.models.base import Activations, Metrics, Phase
 from dist_iova.ops.batch import Batch
 from dist_iova.ops.interface import Sink
 from dist_iova.ops.layers import Catalogue, Ranker, Table, aligned
@@ -25,10 +25,10 @@ class _Objective(nn.Module):
 
     def __init__(self, phase: Phase) -> None:
         super().__init__()
-        self.network, self._figures = phase.network, phase.figures
+        self.network, self._metrics = phase.network, phase.metrics
 
-    def forward(self, batch: Batch, carry: Carry) -> Figures:
-        return self._figures(batch, carry)
+    def forward(self, batch: Batch, activations: Activations) -> Metrics:
+        return self._metrics(batch, activations)
 
 
 class PhaseRunner:
@@ -42,8 +42,8 @@ class PhaseRunner:
     def __init__(self, phase: Phase, catalogue: Catalogue, group: Group, *, graphed: bool, sparse: bool) -> None:
         self.phase, self.optimizer = phase, Optimizer(phase.optimizer, catalogue.ops, group.device)
         self._group, self._graphed = group, graphed
-        self.figure_names: list[str] = []
-        self.figure_sums = torch.zeros(0)
+        self.metric_names: list[str] = []
+        self.metric_sums = torch.zeros(0)
         self.parameters = dict(phase.network.named_parameters())
         self.tables = {
             name: module
@@ -70,27 +70,27 @@ class PhaseRunner:
             self._objective = _summing_ddp(self._objective, group)
         self._set_trainable(False)
 
-    def backward(self, batch: Batch, carry: Carry, repeat: int) -> None:
+    def backward(self, batch: Batch, activations: Activations, repeat: int) -> None:
         batch.scope, self._batch_size = f"{self.phase.name}/{repeat}", batch.size
         self._set_trainable(True)
         self._trunk_gradient.zero_()
         self.optimizer.begin_step()
-        figures = self._objective(batch, carry)
-        if figures["loss"].requires_grad:  # a head alone has found its gradient by now
-            figures["loss"].backward()
+        metrics = self._objective(batch, activations)
+        if metrics["loss"].requires_grad:  # a head alone has found its gradient by now
+            metrics["loss"].backward()
         self._set_trainable(False)
-        values = torch.stack([value.detach() for value in figures.values()])
-        if not self.figure_names:
-            self.figure_names, self.figure_sums = list(figures), torch.zeros_like(values, dtype=torch.float64)
-        self.figure_sums.add_(values, alpha=batch.size)
+        values = torch.stack([value.detach() for value in metrics.values()])
+        if not self.metric_names:
+            self.metric_names, self.metric_sums = list(metrics), torch.zeros_like(values, dtype=torch.float64)
+        self.metric_sums.add_(values, alpha=batch.size)
 
     def update(self) -> None:
         for update in self._awaiting_sums:
-            self._group.finish_sum()
+            self._group.finish_all_reduce()
             update()
         self._awaiting_sums.clear()
         if self._graphed and self.parameters:
-            self._group.sum(self._trunk_gradient)
+            self._group.all_reduce(self._trunk_gradient)
         self._update_trunk(slice(0, len(self._trunk_gradient)), self._trunk_gradient)
 
     def optimizer_state(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
@@ -104,8 +104,8 @@ class PhaseRunner:
         return narrow, wide
 
     def _by_parameter(self, flat: Tensor) -> dict[str, Tensor]:
-        pieces = zip(self.parameters.items(), flat.split(self._sizes) if self._sizes else (), strict=True)
-        return {name: piece[: parameter.numel()].view_as(parameter) for (name, parameter), piece in pieces}
+        chunks = zip(self.parameters.items(), flat.split(self._sizes) if self._sizes else (), strict=True)
+        return {name: chunk[: parameter.numel()].view_as(parameter) for (name, parameter), chunk in chunks}
 
     def _track(self, table: Table, replicas: Group, sparse: bool) -> Sink:
         if table.rounds and not sparse:
@@ -114,7 +114,7 @@ class PhaseRunner:
         if replicas.size == 1:
             return update
         if sparse:  # every worker agrees on the rows
-            return lambda where, gradient: update(where, replicas.sum(gradient))
+            return lambda where, gradient: update(where, replicas.all_reduce(gradient))
 
         # Buckets rather than tiles, whose size depends on a worker's threads and share.
         total, height = torch.zeros_like(table.padded), max(BUCKET_BYTES // table.padded[0].nbytes, 1)
@@ -124,7 +124,7 @@ class PhaseRunner:
             assert isinstance(tile, slice)
             total[tile] = gradient
             if whole := [bucket for bucket in buckets if tile.start < bucket.stop <= tile.stop]:
-                replicas.start_sums([total[bucket] for bucket in whole])
+                replicas.start_all_reduces([total[bucket] for bucket in whole])
                 self._awaiting_sums += [partial(update, bucket, total[bucket]) for bucket in whole]
 
         return collect
@@ -134,7 +134,7 @@ class PhaseRunner:
 
         def apply_everyones(users: slice | Tensor, gradient: Tensor) -> None:
             assert isinstance(users, Tensor)
-            update(*(self._group.join_shares(mine.contiguous(), self._batch_size) for mine in (users, gradient)))
+            update(*(self._group.all_gather_rows(mine.contiguous(), self._batch_size) for mine in (users, gradient)))
 
         return apply_everyones
 
@@ -151,7 +151,7 @@ def _summing_ddp(objective: nn.Module, group: Group) -> nn.Module:
     def hook(state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
         buffer = bucket.buffer()
         done: torch.futures.Future[Tensor] = torch.futures.Future(devices=[buffer.device] if buffer.is_cuda else None)
-        done.set_result(group.sum(buffer))
+        done.set_result(group.all_reduce(buffer))
         return done
 
     # Every worker computes the same initial weights, so there is nothing to broadcast.

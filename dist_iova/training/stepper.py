@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from dist_iova.config import TrainSettings
-from dist_iova.data.feed import Feed
-from dist_iova.data.matrix import TRAIN
-from dist_iova.data.rows import Rows
-from dist_iova.models.base import Carry, Trained
+from dist_iova.models.base import Activations, Trained
 from dist_iova.ops.batch import Batch
 from dist_iova.ops.sampled import Sampler
 from dist_iova.parallel.group import Group
+from dist_iova.store.loader import BatchLoader
+from dist_iova.store.matrix import TRAIN
+from dist_iova.store.rows import Rows
 from dist_iova.training.fitter import Fitter
 from dist_iova.training.graphs import Graphs, Work
-from dist_iova.training.lent_rows import SOLVE, LentRows
 from dist_iova.training.phase import PhaseRunner
+from dist_iova.training.shared_rows import SOLVE, SharedRows
 
 
 class _Plan(NamedTuple):
@@ -34,18 +34,18 @@ class Stepper(Fitter):
     def __init__(
         self,
         model: Trained,
-        feed: Feed,
+        loader: BatchLoader,
         group: Group,
         train: TrainSettings,
         sampler: Sampler | None,
         graphs: Graphs | None,
     ) -> None:
         super().__init__(group, [phase.name for phase in model.phases()] + [SOLVE] * model.solves_first)
-        self._model, self._catalogue, self._feed, self._users = (
+        self._model, self._catalogue, self._loader, self._users = (
             model,
             model.catalogue,
-            feed,
-            feed.matrix.training_users(),
+            loader,
+            loader.matrix.training_users(),
         )
         self._seed, self._batch_size = train.seed, int(train.batch_size)
         self._replicas, self._sampler, self._graphs = group.replicas(model.catalogue.owners), sampler, graphs
@@ -64,10 +64,10 @@ class Stepper(Fitter):
         batches = [batch for _ in passes for batch in np.split(rng.permutation(users), range(size, len(users), size))]
         if not batches_done:
             if number == 1 and self._model.solves_first:
-                with self.group.through(self._measured), self.watch(SOLVE), torch.no_grad():
-                    self._model.solve_first(LentRows(self._feed.matrix, self.group))
+                with self.group.intercepted(self._measured), self.watch(SOLVE), torch.no_grad():
+                    self._model.solve_first(SharedRows(self._loader.matrix, self.group))
             self._model.begin_epoch()
-        for place, block in enumerate(self._feed.blocks(batches[batches_done:]), batches_done):
+        for place, block in enumerate(self._loader.blocks(batches[batches_done:]), batches_done):
             self.step(block.rows(TRAIN), place * len(passes) // len(batches))
             yield (place + 1) / len(batches)
         self._model.end_epoch()
@@ -84,23 +84,23 @@ class Stepper(Fitter):
         batch.for_tables.spans.copy_(for_tables.spans)
         if self._sampler:
             batch.sample = self._sampler.draw(self.steps, everyone, for_tables)
-        with self.group.through(self._exchange):
+        with self.group.intercepted(self._exchange):
             for name, work in phases:
                 with self.watch(name):
                     work()
         self._users_by_phase.update({runner.phase.name: everyone.size * runner.phase.repeats for runner in due})
 
-    def figures(self, *, reset: bool) -> dict[str, float]:
+    def metrics(self, *, reset: bool) -> dict[str, float]:
         """Means over users."""
         means = {
             f"{phase}/{name}": total / self._users_by_phase[phase]
-            for phase, totals in self._figure_totals().items()
+            for phase, totals in self._metric_totals().items()
             for name, total in totals.items()
         }
         if reset:
             self._users_by_phase.clear()
             for runner in self.runners:
-                runner.figure_sums.zero_()
+                runner.metric_sums.zero_()
         return self._checked(means)
 
     def optimizer_state(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
@@ -111,8 +111,8 @@ class Stepper(Fitter):
         return narrow, wide
 
     def counters(self) -> dict[str, Any]:
-        figures = {"figures": self._figure_totals(), "users": dict(self._users_by_phase)}
-        return {"steps": self.steps, "epochs": self._epochs.item(), **figures}
+        metrics = {"figures": self._metric_totals(), "users": dict(self._users_by_phase)}
+        return {"steps": self.steps, "epochs": self._epochs.item(), **metrics}
 
     def restored(self, counters: dict[str, Any]) -> None:
         self.steps, self._users_by_phase = counters["steps"], Counter(counters["users"])
@@ -120,16 +120,16 @@ class Stepper(Fitter):
         self._epochs.fill_(counters["epochs"])
         for runner in self.runners:
             totals = counters["figures"].get(runner.phase.name, {})
-            runner.figure_names = list(totals)
-            runner.figure_sums = self._epochs.new_tensor(list(totals.values())) * self.group.leads
+            runner.metric_names = list(totals)
+            runner.metric_sums = self._epochs.new_tensor(list(totals.values())) * self.group.is_leader
             for table in runner.tables.values():
                 if table.rounded is not None:
                     table.rounded.copy_(table.padded)
 
-    def _figure_totals(self) -> dict[str, dict[str, float]]:
+    def _metric_totals(self) -> dict[str, dict[str, float]]:
         return {
             runner.phase.name: dict(
-                zip(runner.figure_names, self.group.sum(runner.figure_sums.clone()).tolist(), strict=True)
+                zip(runner.metric_names, self.group.all_reduce(runner.metric_sums.clone()).tolist(), strict=True)
             )
             for runner in self.runners
             if self._users_by_phase[runner.phase.name]
@@ -143,11 +143,11 @@ class Stepper(Fitter):
         for_tables = for_tables._replace(spans=torch.empty_like(for_tables.spans))
         mine = for_tables.take(self._catalogue.owners.share(for_tables.size))
         batch = Batch(mine, for_tables, global_size, self._epochs, self._step, self._seed, self._catalogue.ops)
-        carry: Carry = {}
+        activations: Activations = {}
 
         def run(runner: PhaseRunner) -> None:
             for repeat in range(runner.phase.repeats):
-                runner.backward(batch, carry, repeat)
+                runner.backward(batch, activations, repeat)
                 runner.update()
             if runner is due[-1]:
                 self._step.add_(1)

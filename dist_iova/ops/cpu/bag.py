@@ -3,10 +3,10 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from dist_iova.data.rows import Rows
 from dist_iova.ops.cpu.noise import random_bits, row_state
 from dist_iova.ops.cpu.numerics import Array, add_scaled, array, f32, kernel
 from dist_iova.ops.noise import Dropout
+from dist_iova.store.rows import Rows
 
 
 @kernel

@@ -2,8 +2,8 @@ import numpy as np
 from numba import prange
 from torch import Tensor
 
-from dist_iova.data.rows import Rows
 from dist_iova.ops.cpu.numerics import Array, array, exp_negative, f32, helper, kernel, load, store
+from dist_iova.store.rows import Rows
 
 _RUN = 512  # a product of this many factors of at most 2 fits a float64
 

@@ -6,9 +6,9 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from dist_iova.data.rows import Rows
 from dist_iova.ops.cpu.numerics import Array, array, f32, helper, kernel
 from dist_iova.ops.cpu.top_k import replace_least
+from dist_iova.store.rows import Rows
 
 Graph = tuple[Array, Array, Array, Array, Array]
 """The items and spans of the rows by user, those of the rows by item, and each user's weight."""

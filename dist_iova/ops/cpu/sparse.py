@@ -5,8 +5,8 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from dist_iova.data.rows import Rows
 from dist_iova.ops.cpu.numerics import Array, add_scaled, array, f32, helper, kernel
+from dist_iova.store.rows import Rows
 
 _LANES = 64  # rows are dealt to these in turn, because neighbours are often alike in length
 

@@ -5,7 +5,7 @@ from torch import Tensor
 from dist_iova.ops.cpu.numerics import Array, array, f32, helper, kernel, load, store
 from dist_iova.ops.interface import ADAM_EPSILON, Rule, Slot
 
-_PIECE = 4096
+_CHUNK = 4096
 # The moments of an untouched row decay for ever; as denormals they would slow every later step.
 _NEGLIGIBLE = 1e-30
 
@@ -47,14 +47,14 @@ def _step(
     gradient: Array,
     rule: tuple,
 ) -> None:
-    for piece in prange(len(starts)):
-        _update(weights, first, second, rounded, starts[piece], gradient[piece * width : (piece + 1) * width], rule)
+    for chunk in prange(len(starts)):
+        _update(weights, first, second, rounded, starts[chunk], gradient[chunk * width : (chunk + 1) * width], rule)
 
 
 def step(slot: Slot, where: slice | Tensor, gradient: Tensor, rule: Rule) -> None:
     width = slot.weights.stride(0)
     if isinstance(where, slice):
-        starts, width = np.arange(where.start * width, where.stop * width, _PIECE), _PIECE
+        starts, width = np.arange(where.start * width, where.stop * width, _CHUNK), _CHUNK
     else:
         starts = where.numpy() * width
     rate, first_power, second_power = rule.schedule.tolist()

@@ -5,8 +5,8 @@ from numba import prange
 from numba.cpython.unsafe.numbers import trailing_zeros
 from torch import Tensor
 
-from dist_iova.data.rows import Rows
 from dist_iova.ops.cpu.numerics import Array, array, f32, helper, kernel
+from dist_iova.store.rows import Rows
 
 _BLOCK, _GROUPS = 32, 512
 

@@ -3,10 +3,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dist_iova.data.rows import Rows
 from dist_iova.ops.gpu.noise import random_bits, row_state
 from dist_iova.ops.gpu.rows import entries_in_tile, span
 from dist_iova.ops.noise import Dropout
+from dist_iova.store.rows import Rows
 
 _ENTRIES, _COLUMNS = 64, 64
 

@@ -2,8 +2,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dist_iova.data.rows import Rows
 from dist_iova.ops.gpu.rows import entries_in_tile, span
+from dist_iova.store.rows import Rows
 
 _BLOCK, _ENTRIES, _WARPS = 2048, 256, 8
 

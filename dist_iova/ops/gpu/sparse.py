@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dist_iova.data.rows import Rows
 from dist_iova.ops.gpu.pairs import pair_scores, pair_sums
 from dist_iova.ops.gpu.rows import span
+from dist_iova.store.rows import Rows
 
 _ENTRIES = 128
 

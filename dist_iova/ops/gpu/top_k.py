@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dist_iova.data.rows import Rows
 from dist_iova.ops.gpu.head import load_logits
 from dist_iova.ops.gpu.rows import entries_in_tile, span
+from dist_iova.store.rows import Rows
 
 _BLOCK, _BLOCKS, _ENTRIES = 16, 128, 128
 

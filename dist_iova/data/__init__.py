@@ -1,1 +1,0 @@
-"""From logs to a memory-mapped store, and from the store to batches."""

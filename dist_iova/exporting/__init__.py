@@ -1,0 +1,1 @@
+"""Vectors and ONNX models, for other programs to serve."""

@@ -1,0 +1,94 @@
+"""A folder from which other programs serve a run: vectors for a nearest-neighbour index, and an ONNX model."""
+
+import json
+import logging
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dist_iova import models
+from dist_iova.errors import InputError
+from dist_iova.parallel.group import Group
+from dist_iova.runs.folder import RunFolder
+from dist_iova.serving.histories import Audience, store_to_serve
+from dist_iova.serving.output import write_tables
+from dist_iova.serving.vectors import embedded, has_vectors, item_side, ranks_by_vectors
+from dist_iova.storage.files import Address, Location, staged_folder, write_manifest
+from dist_iova.store.ids import ITEMS_FILE, USERS_FILE, as_text
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+MODEL_FILE, ITEM_IDS_FILE = "model.onnx", "item_ids.json"
+_ITEMS_AT_ONCE = 1 << 12
+
+
+def write_export(
+    run: RunFolder, out: Location, only: Sequence[str], data: Address | None, device: torch.device
+) -> dict[str, Any]:
+    name, parts = run.config.model.name, _choose_parts(run, only)
+    if data is not None and "users" not in parts:
+        raise InputError("--data gives users, but their vectors are not being exported. Leave it out.")
+    audience = Audience.of(run, store_to_serve(run, data)) if "users" in parts else None
+    model = run.served.load_model(Group(device))
+    manifest: dict[str, Any] = {"model": name, "run": run.id, "parts": parts, "items": len(run.item_ids)}
+    with staged_folder(out) as folder:
+        if "onnx" in parts:
+            from dist_iova.exporting.onnx_file import write_onnx
+
+            write_onnx(run.served, model, folder / MODEL_FILE)
+            (folder / ITEM_IDS_FILE).write_text(json.dumps(as_text(run.item_ids).to_pylist()), encoding="utf-8")
+        if "items" in parts:
+            side = item_side(model)
+            tiles = (slice(start, start + _ITEMS_AT_ONCE) for start in range(0, len(run.item_ids), _ITEMS_AT_ONCE))
+            weights, bias = side.weight.values, side.bias.values[:, None]
+            blocks = ((run.item_ids[tile], torch.cat([weights[tile], bias[tile]], 1)) for tile in tiles)
+            _write_vectors(folder / ITEMS_FILE, "item", blocks)
+        if audience:
+            blocks = ((ids, F.pad(vectors, (0, 1), value=1)) for ids, vectors in embedded(model, audience))
+            manifest["users"] = _write_vectors(folder / USERS_FILE, "user", blocks)
+        if parts != ["onnx"]:
+            manifest["dimensions"] = item_side(model).weight.values.shape[1] + 1
+            manifest["vectors_give_the_ranking"] = ranks_by_vectors(model)
+        write_manifest(folder, "export", VERSION, manifest)
+    if manifest.get("vectors_give_the_ranking") is False:
+        log.warning("%s scores by more than its vectors, so their products do not give the lists of `recommend`.", name)
+    return manifest
+
+
+def _choose_parts(run: RunFolder, only: Sequence[str]) -> list[str]:
+    name = run.config.model.name
+    kind, no_vectors = models.find(name), None if has_vectors(run) else "has no vectors for items and users"
+    no_onnx = None if kind.traceable else "cannot be written as ONNX"
+    obstacles = {
+        "items": no_vectors,
+        "users": no_vectors,
+        "onnx": no_onnx if kind.serves_cold_users else "cannot rank from a history, as an ONNX model must",
+    }
+    possible = [part for part, obstacle in obstacles.items() if not obstacle]
+    if not possible:
+        raise InputError(
+            f"The model {name} {no_vectors}, and {obstacles['onnx']}. Use `recommend`, or train one such as iova."
+        )
+    for part in only:
+        if part not in possible:
+            problem = (
+                f"but the model {name} {obstacles[part]}" if part in obstacles else "which is no part of an export"
+            )
+            raise InputError(f"--only is {part!r}, {problem}. Give {' or '.join(possible)}.")
+    if not only and (obstacle := no_vectors or obstacles["onnx"]):
+        log.warning("The model %s %s, so the export has only %s.", name, obstacle, " and ".join(possible))
+    return [part for part in possible if part in only or not only]
+
+
+def _write_vectors(path: Path, role: str, blocks: Iterable[tuple[pa.Array, Tensor]]) -> int:
+    def table(ids: pa.Array, vectors: Tensor) -> pa.Table:
+        lists = pa.FixedSizeListArray.from_arrays(vectors.cpu().flatten().numpy(), vectors.shape[1])
+        return pa.table({role: ids, "vector": lists})
+
+    return write_tables(path, (table(*block) for block in blocks))

@@ -1,0 +1,1 @@
+"""Reads any table or log as typed events."""

@@ -1,0 +1,1 @@
+"""Filters and splits events into a store; public and synthetic data sets."""

@@ -1,0 +1,131 @@
+"""The division of events into training, validation and test."""
+
+from dataclasses import replace
+
+import numpy as np
+import scipy.sparse as sp
+from numpy.typing import NDArray
+
+from dist_iova.store.chunks import Chunk, chunks
+from dist_iova.store.matrix import PARTS, TEST, TRAIN, VALIDATION, Matrix
+
+Indices = NDArray[np.int64]
+
+MOST_HELD_OUT_USERS = 10_000  # in each of the two groups, unless more are asked for
+NEW = PARTS  # in place of the part of an event that has none yet
+
+
+def held_out_sizes(lengths: Indices, parts: tuple[int, ...]) -> Indices:
+    """For each user and part, how many events it takes: a tenth for each of `parts`, and the rest for training.
+
+    A tenth that rounds to nothing takes one event, earlier `parts` first, while training keeps one.
+    """
+    sizes = np.zeros((len(lengths), PARTS), np.int64)
+    sizes[:, TRAIN.start] = lengths
+    for part in parts:
+        sizes[:, part] = np.minimum(np.maximum(lengths // 10, 1), sizes[:, TRAIN.start] - 1)
+        sizes[:, TRAIN.start] -= sizes[:, part]
+    return sizes
+
+
+def split(
+    matrix: sp.csr_array,
+    hold_out: bool,
+    seed: int,
+    test: sp.csr_array | None = None,
+    *,
+    times: NDArray[np.int32] | None = None,
+    earlier: NDArray[np.int8] | None = None,
+    in_place: bool = False,
+) -> Matrix:
+    """Hold out each user's validation events and, unless `test` brings them, the test events.
+
+    They are the latest if there are `times`, and else random. `earlier` has each event's part in the store that is
+    continued. `in_place` reorders the matrix's own arrays. A matrix of floats holds ratings.
+    """
+    drawn = () if not hold_out else (TEST.start, VALIDATION.start) if test is None else (VALIDATION.start,)
+    sizes = held_out_sizes(np.diff(matrix.indptr).astype(np.int64), drawn)
+    if drawn:
+        matrix = matrix if in_place else matrix.copy()
+        _sort_into_parts(matrix, sizes, seed, times, earlier)
+    indices, ratings = matrix.indices, _ratings(matrix)
+    if test is not None:
+        sizes[:, TEST.start] = np.diff(test.indptr)
+        places, given = np.repeat(matrix.indptr[1:], sizes[:, TEST.start]), _ratings(test)
+        indices = np.insert(indices, places, test.indices)
+        ratings = None if ratings is None else np.insert(ratings, places, np.nan if given is None else given)
+    return Matrix.from_lengths(sizes, indices, matrix.shape[1], ratings)
+
+
+def draw_groups(users: int, count: int, seed: int) -> tuple[Indices, NDArray[np.bool_]]:
+    """`count` users for validation and as many for test, and a mask of the others, who are trained on."""
+    groups = np.random.default_rng([seed, count]).permutation(users)[: 2 * count].reshape(2, count)
+    trained = np.ones(users, bool)
+    trained[groups] = False
+    return groups, trained
+
+
+def split_by_user(matrix: sp.csr_array, groups: Indices, trained: NDArray[np.bool_], seed: int) -> Matrix:
+    """The users of the two groups each give a fifth of their events as targets. It reorders the matrix's arrays."""
+    sizes = held_out_sizes(np.diff(matrix.indptr).astype(np.int64), ())
+    for part, users in zip((VALIDATION.start, TEST.start), groups, strict=True):
+        sizes[users, part] = sizes[users, TRAIN.start] // 5
+        sizes[users, TRAIN.start] -= sizes[users, part]
+    _sort_into_parts(matrix, sizes, seed)
+    return replace(Matrix.from_lengths(sizes, matrix.indices, matrix.shape[1], _ratings(matrix)), trained=trained)
+
+
+def _ratings(matrix: sp.csr_array) -> NDArray[np.float32] | None:
+    return matrix.data if matrix.dtype == np.float32 else None
+
+
+def _sort_into_parts(
+    matrix: sp.csr_array,
+    sizes: Indices,
+    seed: int,
+    times: NDArray[np.int32] | None = None,
+    earlier: NDArray[np.int8] | None = None,
+) -> None:
+    """Line up each user's events, and cut the line to `sizes`, which change to suit the parts that are kept."""
+    rng = np.random.default_rng(seed)
+    for chunk in chunks(matrix, "Splitting"):
+        owners, wanted = chunk.owners, sizes[chunk.users]
+        line = np.argsort(owners << 40 | rng.integers(1 << 40, size=len(owners)))
+        kept = np.full(len(owners), NEW) if earlier is None else earlier[chunk.events].astype(np.int64)
+        if times is not None:
+            kept[kept != TRAIN.start] = NEW
+            line = line[
+                np.argsort(
+                    (owners << 33 | times[chunk.events].astype(np.int64) << 1 | (kept == NEW))[line], kind="stable"
+                )
+            ]
+        elif earlier is not None:
+            line = line[np.argsort((owners << 2 | kept)[line], kind="stable")]
+            wanted = _sizes_to_draw(chunk, wanted, kept)
+        parts = np.empty(len(owners), np.int64)
+        parts[line] = np.repeat(np.tile(np.arange(PARTS), len(wanted)), wanted.ravel())
+        if earlier is not None:
+            parts = np.where(kept == NEW, parts, kept)
+            # A user whose training events have all left the log gets one back: from validation, if there is any.
+            parts[line[(np.cumsum(chunk.lengths) - chunk.lengths)[chunk.tally(parts == TRAIN.start) == 0]]] = (
+                TRAIN.start
+            )
+            sizes[chunk.users] = _part_sizes(chunk, parts)
+        order = np.argsort(owners * PARTS + parts, kind="stable")  # so each part's items still rise
+        for array in (matrix.indices, matrix.data):
+            array[chunk.events] = array[chunk.events][order]
+
+
+def _part_sizes(chunk: Chunk, parts: Indices) -> Indices:
+    return np.stack([chunk.tally(parts == part) for part in range(PARTS)], axis=1)
+
+
+def _sizes_to_draw(chunk: Chunk, wanted: Indices, kept: Indices) -> Indices:
+    """New events, which are last in the line, make up what test and validation lack."""
+    held, sizes = _part_sizes(chunk, kept), np.zeros_like(wanted)
+    spare = np.maximum(chunk.tally(kept == NEW) - (held[:, TRAIN.start] == 0), 0)
+    for part in (TEST.start, VALIDATION.start):
+        sizes[:, part] = np.clip(wanted[:, part] - held[:, part], 0, spare)
+        spare -= sizes[:, part]
+    sizes[:, TRAIN.start] = chunk.lengths - sizes.sum(axis=1)
+    return sizes

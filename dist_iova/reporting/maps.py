@@ -1,0 +1,95 @@
+"""The section that maps and clusters a sample of a run's item and user vectors."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.cluster.vq import kmeans2
+
+from dist_iova.config import override
+from dist_iova.reporting.content import Map, Point, Section
+from dist_iova.runs.folder import RunFolder
+from dist_iova.serving.vectors import item_vectors, user_vectors
+from dist_iova.store.folder import Store
+from dist_iova.store.ids import as_text
+from dist_iova.store.matrix import EVERYTHING
+from dist_iova.study.tables import TEXT, Table
+
+MOST_POINTS, CLUSTERS, _EXAMPLES = 1200, 8, 4
+
+Vectors = NDArray[np.floating[Any]]
+Titles = Mapping[str, str]
+
+
+def read_titles(path: str | os.PathLike[str], reading: Mapping[str, Any]) -> Titles:
+    """As a log of ids and titles, so that every kind of file that `prepare` reads will do. A header matches no item."""
+    from dist_iova.ingest.columns import ColumnChooser, LogOptions
+    from dist_iova.ingest.logs import read_log
+
+    log = read_log(path, ColumnChooser(override(LogOptions(user=0, item=1, header=False, trim=False), reading)))
+    pairs = log.matrix.tocoo()
+    ids, titles = as_text(log.user_ids).take(pairs.row), as_text(log.item_ids).take(pairs.col)
+    return dict(zip(ids.to_pylist(), titles.to_pylist(), strict=True))
+
+
+def vector_maps(run: RunFolder, store: Store | None, titles: Titles, whose: str) -> Section:
+    """Users need the store."""
+    rng, counts = np.random.default_rng(0), run.served.item_counts
+    items = (rng.permutation(len(run.item_ids)) if counts is None else np.argsort(-counts, kind="stable"))[:MOST_POINTS]
+    names = [titles.get(each, each) for each in as_text(run.item_ids.take(items)).to_pylist()]
+    vectors = item_vectors(run)[items]
+    chosen = f"{len(items):,} items at random" if counts is None else f"The {len(items):,} most used items"
+    item_map, members = mapped(chosen, vectors, names)
+    rows = [[number, len(own), _listed(names, own)] for number, own in enumerate(members, 1)]
+    note = (
+        f"The vectors of {whose}, scaled to unit length and drawn on their first two principal components. "
+        "Clusters are by k-means on the whole vectors, so they may overlap here. Point at a dot for its name."
+    )
+    section = Section("Items and users", note, maps=[item_map])
+    section.tables["item-clusters"] = Table("Item clusters", {"cluster": "d", "items": ",d", "examples": TEXT}, rows)
+    if store is None:
+        section.note += " Users are left out, because the store is not at hand."
+        return section
+
+    users = np.sort(rng.permutation(store.matrix.users)[:MOST_POINTS])
+    tastes, lengths = user_vectors(run, store, users), store.matrix.lengths(EVERYTHING)[users]
+    ids = as_text(store.user_ids.take(users)).to_pylist()
+    user_map, members = mapped(f"{len(users):,} users at random", tastes, ids)
+    rows = []
+    for number, own in enumerate(members, 1):
+        leaning = vectors @ (tastes[own].mean(0) - tastes.mean(0))
+        rows.append([number, len(own), np.median(lengths[own]), _listed(names, np.argsort(-leaning))])
+    columns = {
+        "cluster": "d",
+        "users": ",d",
+        "median events": ",.0f",
+        "items that it favours more than others do": TEXT,
+    }
+    section.maps.append(user_map)
+    section.tables["user-clusters"] = Table("User clusters", columns, rows)
+    return section
+
+
+def _listed(names: list[str], places: NDArray[np.intp]) -> str:
+    return " · ".join(names[place] for place in places[:_EXAMPLES])
+
+
+def mapped(caption: str, vectors: Vectors, names: list[str]) -> tuple[Map, list[NDArray[np.intp]]]:
+    """The map, and each cluster's members, largest cluster first."""
+    unit = vectors.astype(np.float64) / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
+    unit -= unit.mean(0)
+    left, strengths, _ = np.linalg.svd(unit, full_matrices=False)
+    plane = np.pad(left * strengths, ((0, 0), (0, 1)))[:, :2]
+    low, high = plane.min(0), plane.max(0)
+    plane = 0.5 + (plane - (low + high) / 2) / max((high - low).max(), 1e-12)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "One of the clusters is empty")
+        found = kmeans2(unit, min(CLUSTERS, len(np.unique(unit.round(6), axis=0))), 30, minit="++", seed=0)[1]
+    members = sorted((np.flatnonzero(found == each) for each in np.unique(found)), key=len, reverse=True)
+    cluster = {int(place): number for number, own in enumerate(members) for place in own}
+    points = [Point(x, y, cluster[place], names[place]) for place, (x, y) in enumerate(plane)]
+    shown = np.square(strengths[:2]).sum() / max(np.square(strengths).sum(), 1e-12)
+    return Map(f"{caption}: {shown:.0%} of the variance", points), members

@@ -1,0 +1,85 @@
+"""Rankings as rows, such as `user, item, rank, score`, and their files."""
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext
+from itertools import chain
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from dist_iova.errors import InputError
+from dist_iova.storage.files import Location, require_vacant, staged
+
+SUFFIXES = (".parquet", ".csv")
+_BYTES_A_WRITE = 1 << 23
+# A cell that a spreadsheet would run, behind any apostrophes of its own so that the escape can be undone.
+_FORMULA, _NUMBER = r"^'*[=+\-@\t\r]", r"^-\d+$"
+
+
+def check_out(path: Location, overwrite: bool) -> None:
+    if path.suffix.lower() not in SUFFIXES:
+        raise InputError(f"--out {path} has the ending {path.suffix!r}. Use {' or '.join(SUFFIXES)}.")
+    if not (overwrite and path.is_file()):
+        require_vacant(path, folder=False)
+
+
+def as_table(
+    named: Mapping[str, tuple[pa.Array, NDArray[np.int64]]], scores: NDArray[np.float32], **marks: NDArray[np.bool_]
+) -> pa.Table:
+    """`named` has the ids and indices of the lists' owners, then of their entries. `marks` have a value a list."""
+    (owner, (owner_ids, owners)), (entry, (entry_ids, entries)) = named.items()
+    row, place = np.nonzero(entries >= 0)
+    columns = {owner: owner_ids.take(owners[row]), entry: entry_ids.take(entries[row, place])}
+    columns |= {"rank": place.astype(np.int32) + 1, "score": scores[row, place]}
+    return pa.table(columns | {name: values[row] for name, values in marks.items()})
+
+
+def spelt_for(out: Location | None, *id_maps: pa.Array) -> tuple[tuple[pa.Array, ...], int]:
+    """The ids as `write_tables` should get them, and how many differ."""
+    if not _is_csv(out):
+        return id_maps, 0
+    spelt, counts = zip(*map(_as_spreadsheet_text, id_maps), strict=True)
+    return spelt, sum(counts)
+
+
+def _as_spreadsheet_text(ids: pa.Array) -> tuple[pa.Array, int]:
+    """Put an apostrophe before each id that would be run as a formula, and count them."""
+    if not pa.types.is_large_string(ids.type):
+        return ids, 0
+    risky = pc.and_not(pc.match_substring_regex(ids, _FORMULA), pc.match_substring_regex(ids, _NUMBER))
+    return pc.if_else(risky, pc.utf8_replace_slice(ids, 0, 0, "'"), ids) if risky.true_count else ids, risky.true_count
+
+
+def _is_csv(out: Location | None) -> bool:
+    return out is None or out.suffix.lower() == ".csv"
+
+
+def write_tables(out: Location | None, tables: Iterable[pa.Table]) -> int:
+    """Stream at least one table to a file or, as CSV, to standard output. Returns the number of rows."""
+    opener = pyarrow.csv.CSVWriter if _is_csv(out) else pq.ParquetWriter
+    chunks = _joined(tables)
+    first = next(chunks)
+    rows = 0
+    with nullcontext(sys.stdout.buffer) if out is None else staged(out) as sink, opener(sink, first.schema) as writer:
+        for table in chain([first], chunks):
+            writer.write_table(table)
+            rows += len(table)
+    return rows
+
+
+def _joined(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Few large pieces, because each becomes a Parquet row group."""
+    waiting: list[pa.Table] = []
+    size = 0
+    for table in tables:
+        if size >= _BYTES_A_WRITE:
+            yield pa.concat_tables(waiting)
+            waiting, size = [], 0
+        waiting.append(table)
+        size += table.nbytes
+    yield pa.concat_tables(waiting)

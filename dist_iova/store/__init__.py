@@ -1,0 +1,1 @@
+"""The on-disk format of a prepared data set, and batches of its rows."""

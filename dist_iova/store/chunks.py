@@ -1,0 +1,46 @@
+"""Works on a scipy matrix a bounded piece at a time, so that no step needs a second copy of the events."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse as sp
+from numpy.typing import NDArray
+
+from dist_iova.progress import showing
+
+_EVENTS_AT_ONCE = 1 << 18
+
+
+class Chunk(NamedTuple):
+    users: slice
+    events: slice
+    lengths: NDArray[np.int64]
+
+    @property
+    def owners(self) -> NDArray[np.int64]:
+        """Each event's user, counted from the piece's first."""
+        return np.repeat(np.arange(len(self.lengths)), self.lengths)
+
+    def tally(self, marked: NDArray[np.bool_]) -> NDArray[np.int64]:
+        """How many of each user's events are marked."""
+        return np.diff(np.searchsorted(np.flatnonzero(marked), np.cumsum(self.lengths)), prepend=0)
+
+
+def chunks(matrix: sp.csr_array, step: str) -> Iterator[Chunk]:
+    """Of whole users. `step` names the work in the progress display."""
+    starts, first = matrix.indptr, 0
+    edges = np.unique([0, *np.searchsorted(starts, np.arange(0, matrix.nnz, _EVENTS_AT_ONCE)), matrix.shape[0]])
+    with showing(step, lambda: starts[first] / max(matrix.nnz, 1)):
+        for first, last in pairwise(edges):
+            lengths = np.diff(starts[first : last + 1]).astype(np.int64)
+            yield Chunk(slice(first, last), slice(starts[first], starts[last]), lengths)
+
+
+def from_rows(lengths: NDArray[np.int64], indices: NDArray[np.int32], values: NDArray[Any], items: int) -> sp.csr_array:
+    """A matrix on these very arrays. scipy's constructor would copy them, to widen the indices or to trim a view."""
+    matrix = sp.csr_array((len(lengths), items), dtype=values.dtype)
+    matrix.indptr = np.append(0, np.cumsum(lengths)).astype(np.int32 if len(indices) < 2**31 else np.int64)
+    matrix.indices, matrix.data = indices, values
+    return matrix

@@ -1,0 +1,1 @@
+"""Progress, timings and Weights & Biases."""

@@ -1,0 +1,84 @@
+"""Shows a run on standard error: a bar on a terminal, and a line an epoch in a log."""
+
+import logging
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+from dist_iova.runs.manifest import Execution, StoredConfig
+from dist_iova.training.events import Advanced, EpochEnded, Event, Notice, Started
+
+log = logging.getLogger(__name__)
+
+
+class ProgressDisplay:
+    def __init__(self, quiet: bool = False) -> None:
+        self._console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, soft_wrap=True)
+        self._bar = Progress(
+            TextColumn("epoch {task.fields[epoch]}"),
+            BarColumn(),
+            TextColumn("{task.fields[rate]:,.0f} users/s"),
+            TimeRemainingColumn(),
+            TextColumn("left{task.fields[note]}"),
+            console=self._console,
+            transient=True,
+            redirect_stdout=False,
+            disable=quiet or not self._console.is_terminal,
+        )
+        self._task = self._bar.add_task("", epoch=1, rate=0, note="")
+
+    def __call__(self, event: Event) -> None:
+        match event:
+            case Started(_, config, execution, users, epochs, batches, best_epoch, lineage):
+                self._users, self._train = users, config.train
+                self._console.print(_describe(config, execution))
+                if lineage.refit_of is not None:
+                    self._console.print("This is the refit, on the held-out events too.")
+                if lineage.warm_start:
+                    self._console.print(f"It starts from the weights of {lineage.warm_start.path}.")
+                if epochs or batches:
+                    more = f" and {batches:,} batches" if batches else ""
+                    self._console.print(f"Resuming from the checkpoint after {epochs} epochs{more}.")
+                self._bar.reset(self._task, completed=epochs * users)
+                self._expect(best_epoch, validated=False)
+                self._bar.start()
+            case Notice(text):
+                log.warning("%s", text)
+            case Advanced(epoch, users_done):
+                self._bar.update(self._task, epoch=epoch, completed=(epoch - 1) * self._users + users_done)
+                self._bar.update(self._task, rate=self._bar.tasks[0].speed or 0)
+            case EpochEnded(record, best_epoch):
+                metric = self._train.metric
+                score = record.get(f"validation/{metric}")
+                metrics = [name for name in record if name.endswith("/loss") or name.startswith("solve/")]
+                line = f"epoch {record['epoch']}  "
+                line += "".join(f"{name.partition('/')[2]} {record[name]:.5g}  " for name in metrics[:1])
+                line += f"{record['users_per_second']:,.0f} users/s"
+                if score is not None:
+                    line += f"  validation {metric} {score:.4f} (best: epoch {best_epoch})"
+                self._expect(best_epoch, validated=score is not None)
+                self._console.print(line)
+
+    def _expect(self, best_epoch: int, validated: bool) -> None:
+        last = (
+            min(int(self._train.epochs), best_epoch + int(self._train.patience))
+            if validated
+            else int(self._train.epochs)
+        )
+        self._bar.update(self._task, total=last * self._users, note=" unless it improves" if validated else " at most")
+
+    def close(self) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+
+def _describe(config: StoredConfig, execution: Execution) -> str:
+    model, train = config.model.name, config.train
+    path = [f"{train.kernels} kernels", train.precision, f"{train.head} head"]
+    path += [
+        name for name, used in (("CUDA graphs", execution.cuda_graphs), ("streamed rows", execution.streamed)) if used
+    ]
+    if execution.workers > 1:
+        path.append(f"{config.parallel.layout} layout")
+    hardware = f"{execution.workers} × {execution.device}"
+    return f"Training {model} on {hardware}, batch {train.batch_size}: {', '.join(path)}."

@@ -1,0 +1,77 @@
+"""Mirrors a run's metrics to Weights & Biases. `metrics.jsonl` is the record, so nothing here may end a run."""
+
+import logging
+from pathlib import Path
+from typing import Any, Self
+
+from dist_iova.config import TrackingSettings
+from dist_iova.storage.files import Location
+from dist_iova.training.events import EpochEnded, Event, Started
+
+log = logging.getLogger(__name__)
+
+PATIENCE_SECONDS = 20
+
+
+class WandbMirror:
+    def __init__(self, settings: TrackingSettings, folder: Location) -> None:
+        self._settings, self._folder = settings, folder
+        self._enabled = settings.wandb != "disabled"
+        self._run: Any = None
+        self._last_epoch = 0.0
+
+    def __call__(self, event: Event) -> None:
+        if not self._enabled:
+            return
+        try:
+            # Workers that were restarted announce themselves again, and repeat the epochs since their checkpoint.
+            if isinstance(event, Started) and self._run is None:
+                self._start(event)
+            elif isinstance(event, EpochEnded) and event.record["epoch"] > self._last_epoch:
+                self._last_epoch = event.record["epoch"]
+                self._run.log(event.record)
+        except Exception as error:
+            self._enabled = False
+            log.warning("W&B failed (%s). Training goes on, and metrics.jsonl has every epoch.", error)
+
+    def _start(self, event: Started) -> None:
+        import wandb
+
+        mode = self._settings.wandb
+        # Without a key, `init` would stop to ask for one.
+        if mode == "online" and not wandb.login(prompt=False, verify=False):
+            log.warning(
+                "No W&B key was found, so the run is kept offline. Set WANDB_API_KEY, or `wandb sync` it later."
+            )
+            mode = "offline"
+        self._run = wandb.init(
+            mode=mode,
+            project=self._settings.project,
+            entity=self._settings.entity,
+            name=self._folder.name,
+            id=event.run_id,
+            resume="allow",
+            dir=self._folder if isinstance(self._folder, Path) else None,
+            allow_val_change=True,
+            config={**event.config.model_dump(mode="json"), "execution": event.execution.model_dump()},
+            reinit="create_new",
+            settings=wandb.Settings(
+                console="off",
+                quiet=True,
+                init_timeout=PATIENCE_SECONDS,
+                finish_timeout=PATIENCE_SECONDS,
+                x_transaction_log_flush_interval=0.5,  # or a killed process loses its last 15 seconds
+            ),
+        )
+        self._run.define_metric("*", step_metric="epoch")
+        self._run.define_metric("validation/*", step_metric="epoch", summary="max")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
+        try:
+            if self._run is not None:
+                self._run.finish(exit_code=int(failure is not None))
+        except Exception as error:
+            log.warning("W&B failed to finish (%s). The run folder is complete.", error)

@@ -1,0 +1,1 @@
+"""Resolves a job's settings, and plans its memory."""

@@ -1,0 +1,1 @@
+"""Resumes, warm starts and refits."""

@@ -1,0 +1,86 @@
+import numpy as np
+import pytest
+import torch
+
+import dist_iova
+from dist_iova.ops import item_item
+from dist_iova.ops.constraints import Constraints
+from dist_iova.ops.select import open_catalogue
+from dist_iova.preparing.synthetic import planted_tastes
+from dist_iova.store.rows import Rows
+from dist_iova.training.shared_rows import SharedRows
+from helpers import ALONE, rows_of, run_epoch, trainer_for
+
+PLUS = {"model.latent": 8, "model.width": 16, "train.batch_size": 100, "train.device": "cpu"}
+
+
+def dense_definition(rows, items, neighbours, kept, penalty):
+    x = np.zeros((rows.size, items))
+    x[tuple(rows.entries())] = 1
+    weights = x.sum(1).clip(1) ** -0.5
+    gram = x.T @ (x * (weights * x.sum() / (weights @ x.sum(1)))[:, None])
+    cosine = gram / (np.sqrt(np.outer(gram.diagonal(), gram.diagonal())) + item_item.SHRINK)
+    np.fill_diagonal(cosine, 0)
+    table = np.zeros((items, items))
+    for item in range(items):
+        near = np.argsort(-cosine[item].astype(np.float32), kind="stable")[: min(neighbours, (cosine[item] > 0).sum())]
+        popularity = (gram.diagonal()[near] + 1) / x.sum(0).mean()
+        ridge = np.diag(penalty * (np.arange(len(near)) + 8) / 16 * popularity**0.5)
+        solved = np.linalg.solve(gram[np.ix_(near, near)] + ridge, gram[near, item])
+        largest = np.argsort(-abs(solved))[:kept]
+        table[near[largest], item] = solved[largest]
+    return table
+
+
+@pytest.mark.parametrize(("neighbours", "kept"), [(6, 64), (203, 203), (24, 12)])
+def test_the_regression_is_its_dense_definition(neighbours, kept, store, monkeypatch):
+    monkeypatch.setattr(item_item, "LEAST_KEPT", kept)
+    monkeypatch.setattr(item_item, "GRAM_VALUES_AT_ONCE", 70 * neighbours**2)
+    lent = SharedRows(store.matrix, ALONE)
+    layer = item_item.ItemItem(open_catalogue(store.summary, "numba", "fp32", ALONE), neighbours)
+    layer.fit(lent.rows, 7.0, 0.5, lent.split)
+    found = layer(rows_of(*([item] for item in range(203))))[:, :203]
+    assert found.numpy() == pytest.approx(dense_definition(lent.rows, 203, neighbours, kept, 7.0), abs=1e-5)
+
+
+def test_a_very_long_row_is_thinned_evenly(monkeypatch):
+    monkeypatch.setattr(item_item, "LONGEST_ROW", 3)
+    thinned = item_item._thinned(Rows.of_lengths(torch.arange(13).int(), torch.tensor([2, 9, 2])))
+    assert (thinned.items.tolist(), thinned.lengths.tolist()) == ([0, 1, 2, 5, 8, 11, 12], [2, 3, 2])
+
+
+def test_it_is_the_default_and_sets_itself_from_the_length_of_histories(store, tmp_path):
+    short = trainer_for(PLUS, store).config.model
+    long = trainer_for(PLUS, dist_iova.prepare(planted_tastes(60, 900, 30_000), tmp_path)).config.model
+    assert (short.name, short.depth, short.power) == ("iova-plus", 0, 0.5)
+    assert (long.depth, long.power) == (3, 1)
+
+
+def test_a_score_is_the_mixture_of_the_two_parts(store):
+    trainer = trainer_for(PLUS | {"model.share": 0.25}, store)
+    run_epoch(trainer)
+    model, history = trainer.model, rows_of([0, 7, 14])
+    head = model.averaged.head
+    broad = (model.embed(history) @ head.weight.values.T + head.bias.values).sigmoid().sqrt()
+    ranking = model.rank(history, Constraints(history), 200)
+    wanted = (0.25 * broad + 0.75 * model.item_item(history)[:, :203]).gather(1, ranking.items)
+    torch.testing.assert_close(ranking.scores, wanted.detach())
+
+
+def test_validation_moves_the_share_towards_the_part_that_is_right(store):
+    trainer = trainer_for(PLUS, store)
+    run_epoch(trainer)
+    trainer.model.averaged.head.bias.values.normal_(0, 3, generator=torch.Generator().manual_seed(0))
+    trainer.state.epochs = 4
+    assert trainer._validate()["solve/share"] == 0.1
+    assert float(trainer.model.share) == pytest.approx(0.1)
+
+
+def test_the_scoring_weights_are_a_moving_average_of_the_trained_ones(store):
+    trainer = trainer_for(PLUS, store)
+    trained, average = (part.head.weight.values for part in (trainer.model.autoencoder, trainer.model.averaged))
+    run_epoch(trainer)
+    first = trained.clone()
+    run_epoch(trainer)
+    assert not torch.equal(first, trained)
+    torch.testing.assert_close(average, 0.25 * first + 0.75 * trained)

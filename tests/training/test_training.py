@@ -1,0 +1,120 @@
+import pickle
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+import dist_iova
+from dist_iova.preparing.synthetic import planted_tastes
+from dist_iova.runs.folder import RunFolder
+from dist_iova.store import loader as loader
+from dist_iova.store.matrix import EVERYTHING
+from dist_iova.training import checkpointer as checkpointer
+from dist_iova.training.loop import Trainer
+from helpers import CPU, SMALL, distance, weights_of
+
+
+def test_each_epoch_logs_losses_health_metrics_and_times(run):
+    records = run.metrics()
+    assert [record["epoch"] for record in records] == [1, 2, 3]
+    last = records[-1]
+    assert last["autoencoder/loss"] == pytest.approx(
+        last["autoencoder/reconstruction"]
+        + run.config.model.beta * (last["autoencoder/kl0"] - last["autoencoder/mean_t"])
+    )
+    assert 0 < last["discriminator/accuracy"] < 1
+    assert 0 < last["validation/ndcg@10"] < last["validation/recall@100"] <= 1
+    seconds = {name.removeprefix("seconds/"): value for name, value in last.items() if name.startswith("seconds/")}
+    assert list(seconds) == ["data", "autoencoder", "discriminator", "communication", "evaluation", "saving"]
+    assert [value > 0 for value in seconds.values()] == [True, True, True, False, True, True]
+    assert last["users_per_second"] > 601 / sum(seconds.values())
+
+
+@pytest.mark.parametrize("copy_limit", [0, checkpointer.COPY_LIMIT_BYTES])
+def test_early_stopping_keeps_the_best_epochs_weights(store, tmp_path, copy_limit, monkeypatch):
+    monkeypatch.setattr(checkpointer, "COPY_LIMIT_BYTES", copy_limit)
+    settings = SMALL | {"train.epochs": 500, "train.patience": 3, "model.optimizer.learning_rate": 0.02}
+    run = dist_iova.train(store, tmp_path / "stopped", settings=settings, quiet=True)
+    scores = [record["validation/ndcg@10"] for record in run.metrics()]
+    assert 1 < run.best_epoch == np.argmax(scores) + 1 == len(scores) - 3
+    shorter = dist_iova.train(
+        store, tmp_path / "short", settings=settings | {"train.epochs": run.best_epoch}, quiet=True
+    )
+    assert distance(weights_of(run), weights_of(shorter)) == 0
+
+
+def test_without_a_split_it_trains_a_fixed_number_of_epochs_on_everything(tmp_path):
+    store = dist_iova.prepare(planted_tastes(40, 30, 300), tmp_path / "data", split="none")
+    run = dist_iova.train(store, tmp_path / "run", model="mult-vae", settings={"model.latent": 4}, quiet=True)
+    assert store.summary.train == store.summary.interactions
+    assert run.best_epoch == len(run.metrics()) == run.config.train.epochs
+    with pytest.raises(dist_iova.InputError, match="no test events"):
+        dist_iova.evaluate(run)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"model.optimizer.name": "sgd", "model.optimizer.learning_rate": 1e20}, "diverged: autoencoder/loss"),
+        ({"model.optimizer.learning_rate": 1e30, "train.batch_size": 601}, "diverged: a weight"),
+        ({"model.latent": 10**13}, "out of memory"),
+    ],
+)
+def test_a_run_that_fails_at_once_leaves_nothing(store, settings, message, tmp_path, monkeypatch):
+    monkeypatch.setattr("dist_iova.parallel.memory.capacity", lambda *arguments: 2**80)
+    settings = SMALL | settings
+    with pytest.raises(dist_iova.DistIovaError, match=message):
+        dist_iova.train(store, tmp_path / "run", settings=settings, quiet=True)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("failure", [dist_iova.DistIovaError, KeyboardInterrupt])
+def test_a_run_that_fails_later_keeps_its_earlier_best(store, run, tmp_path, failure, monkeypatch, caplog):
+    epoch = Trainer.epoch
+
+    def failing_in_the_fourth(trainer):
+        if trainer.state.epochs == 3 and failure is KeyboardInterrupt:
+            raise failure
+        if trainer.state.epochs == 3:
+            trainer.model.autoencoder.head.weight.values[5] = torch.nan
+        return epoch(trainer)
+
+    monkeypatch.setattr(Trainer, "epoch", failing_in_the_fourth)
+    with pytest.raises(failure):
+        dist_iova.train(store, tmp_path / "run", settings=SMALL | {"train.epochs": 9}, quiet=True)
+    assert distance(weights_of(tmp_path / "run"), weights_of(run)) == 0
+    assert len(RunFolder.open(tmp_path / "run").metrics()) == 3
+    assert "did not finish" in caplog.text
+
+
+def test_streamed_batches_are_the_resident_ones(store, monkeypatch):
+    monkeypatch.setattr(loader, "WINDOW_ENTRIES", 900)
+    batches = np.split(np.random.default_rng(0).permutation(601), [1, 30, 30, 200, 220, 240, 600])
+
+    def read(stream):
+        blocks = loader.BatchLoader(store.matrix, CPU, stream).blocks(batches)
+        return [(b.users.tolist(), b.bounds.diff().tolist(), b.rows(EVERYTHING).entries()[1].tolist()) for b in blocks]
+
+    assert read(stream=True) == read(stream=False)
+
+
+def test_workers_map_the_store_and_are_sent_only_its_path(store):
+    assert isinstance(store.matrix.indices.base, np.memmap)
+    assert (
+        next(loader.BatchLoader(store.matrix, CPU).blocks([np.arange(3)])).items.data_ptr()
+        == store.matrix.indices.ctypes.data
+    )
+    assert len(pickle.dumps(store)) < 1500
+
+
+def test_evaluate_follows_a_moved_store_and_refuses_another(store, tmp_path):
+    data = shutil.copytree(store.path, tmp_path / "data")
+    run = dist_iova.train(data, tmp_path / "run", settings=SMALL, quiet=True)
+    wanted, moved = dist_iova.evaluate(run), data.rename(tmp_path / "moved")
+    with pytest.raises(dist_iova.InputError, match="is gone"):
+        dist_iova.evaluate(run)
+    assert dist_iova.evaluate(run, data=moved) == wanted
+    dist_iova.prepare(planted_tastes(601, 203, 12_000, tastes=7), data, seed=1)
+    with pytest.raises(dist_iova.InputError, match="is not the data that"):
+        dist_iova.evaluate(run)
