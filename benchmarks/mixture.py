@@ -37,7 +37,7 @@ class Mixture(Model):
         head = self.vae.item_side
         probabilities = (self.ops.product(self.vae.embed(history), head.weight.padded) + head.bias.padded).sigmoid()
         scores = self.ops.row_sums(self.ease.weight.values, history).lerp_(probabilities, self.share)
-        return self.ops.best_of(scores, self.ease.ranker.padded, constraints, k)
+        return self.ops.best_of(scores, self.ease.ranker.padded, constraints.excluded, k)
 
 
 def main() -> None:
