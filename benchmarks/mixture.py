@@ -14,7 +14,7 @@ import torch
 import dist_iova
 from dist_iova.evaluation.ranking import score_test_split, tally_lists
 from dist_iova.models.base import Model
-from dist_iova.models.ease import Ease
+from dist_iova.models.neighbourhood.ease import Ease
 from dist_iova.models.vae import Vae
 from dist_iova.ops.constraints import Constraints
 from dist_iova.ops.interface import Ranking

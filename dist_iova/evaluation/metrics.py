@@ -13,6 +13,16 @@ from dist_iova.store.rows import Rows
 USER_METRICS = ("precision", "recall", "capped_recall", "ndcg")
 
 
+def higher_is_better(metric: str) -> bool:
+    """Return the direction of a metric, such as `ndcg@10` or `validation/rmse`."""
+    return metric.rpartition("/")[2] != "rmse"
+
+
+def signed(metric: str, value: float) -> float:
+    """Return a metric's value with the sign that makes more better."""
+    return value if higher_is_better(metric) else -value
+
+
 class Tally:
     def __init__(self, items: int, device: torch.device, cutoffs: Sequence[int] = CUTOFFS, *, kept: int = 0) -> None:
         """Each user's own metrics are `kept` too, if that is the number of users."""

@@ -8,23 +8,24 @@ import torch
 
 from dist_iova.config import Config, flatten, override
 from dist_iova.errors import InputError
+from dist_iova.models.autoencoders.cdae import Cdae
+from dist_iova.models.autoencoders.evcf import Evcf
+from dist_iova.models.autoencoders.macridvae import MacridVae
+from dist_iova.models.autoencoders.mult_dae import MultDae
+from dist_iova.models.autoencoders.mult_vae import MultVae
+from dist_iova.models.autoencoders.recvae import RecVae
 from dist_iova.models.base import Model
-from dist_iova.models.bpr import Bpr
-from dist_iova.models.cdae import Cdae
-from dist_iova.models.ease import Ease
-from dist_iova.models.enmf import Enmf
-from dist_iova.models.evcf import Evcf
+from dist_iova.models.factorisation.bpr import Bpr
+from dist_iova.models.factorisation.enmf import Enmf
+from dist_iova.models.factorisation.mf import Mf
+from dist_iova.models.factorisation.neumf import NeuMf
+from dist_iova.models.factorisation.wmf import Wmf
 from dist_iova.models.iova import VARIANTS, Iova
 from dist_iova.models.iova_plus import IovaPlus
-from dist_iova.models.knn import ItemKnn, UserKnn
-from dist_iova.models.macridvae import MacridVae
-from dist_iova.models.mf import Mf
-from dist_iova.models.mult_dae import MultDae
-from dist_iova.models.mult_vae import MultVae
-from dist_iova.models.neumf import NeuMf
-from dist_iova.models.pop import Pop
-from dist_iova.models.recvae import RecVae
-from dist_iova.models.wmf import Wmf
+from dist_iova.models.neighbourhood.ease import Ease
+from dist_iova.models.neighbourhood.knn import ItemKnn, UserKnn
+from dist_iova.models.neighbourhood.pop import Pop
+from dist_iova.models.search_space import Space
 from dist_iova.ops.layers import Catalogue
 
 MODELS: dict[str, type[Model]] = {
@@ -63,6 +64,11 @@ def find(name: str) -> type[Model]:
     if not (isinstance(found, type) and issubclass(found, Model)):
         raise InputError(f"The model {name!r} is not a subclass of dist_iova.models.base.Model.")
     return found
+
+
+def default_space(name: str) -> Space | None:
+    """Return what `tune` searches for a model, or None if the model declares nothing."""
+    return getattr(find(name), "search_space", None)
 
 
 def configure(changes: Mapping[str, Any]) -> Config:

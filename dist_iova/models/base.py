@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dist_iova.config import ModelSettings, OptimizerSettings
+from dist_iova.models.search_space import Space
 from dist_iova.ops.batch import Batch
 from dist_iova.ops.constraints import Constraints
 from dist_iova.ops.interface import Ranking
@@ -62,6 +63,7 @@ class Dial(NamedTuple):
 
 class Model(nn.Module, ABC):
     Settings: ClassVar[type[ModelSettings]] = ModelSettings
+    search_space: ClassVar[Space]  # what `tune` searches, if the model declares it
     fused: ClassVar[bool] = False  # only `Bag`s and a `Head` touch the catalogue: it can be sliced, sampled and graphed
     serves_cold_users: ClassVar[bool] = True  # whether it ranks for users that it was not trained on
     predicts_ratings: ClassVar[bool] = False

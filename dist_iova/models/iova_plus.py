@@ -5,7 +5,7 @@ that a sequel follows its original. Both estimate the probability of an event, s
 histories are short the autoencoder's probabilities are small and flat, and their square root mixes better.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -14,8 +14,9 @@ from torch import Tensor
 from dist_iova.config import Auto, Fraction, OptimizerSettings
 from dist_iova.models.base import Dial, TrainingRows
 from dist_iova.models.iova import Iova, IovaSettings
-from dist_iova.models.knn import TIE_BREAK
 from dist_iova.models.layers import Residual
+from dist_iova.models.neighbourhood.knn import TIE_BREAK
+from dist_iova.models.search_space import Space, log_uniform
 from dist_iova.models.vae import Autoencoder
 from dist_iova.ops.batch import Batch
 from dist_iova.ops.constraints import Constraints
@@ -77,6 +78,10 @@ def _usual(catalogue: Catalogue) -> dict[str, Any]:
 
 class IovaPlus(Iova):
     Settings = IovaPlusSettings
+    search_space: ClassVar[Space] = Iova.search_space | {
+        "model.beta": log_uniform(0.15, 2.4),
+        "model.penalty": log_uniform(10, 1000),
+    }
     settings: Any  # with no `auto` left
     solves_first = True
     share: Tensor

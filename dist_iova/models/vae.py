@@ -1,7 +1,7 @@
 """The variational autoencoder that Mult-VAE, IOVA-CF and EVCF share."""
 
 from functools import partial
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from dist_iova.config import Fraction, Likelihood, ModelSettings, OptimizerSettings
 from dist_iova.models.base import Activations, Metrics, Phase, Trained
 from dist_iova.models.layers import Dense, Gate, Gaussian, after_bag, hidden_layers, warmed
+from dist_iova.models.search_space import LEARNING_RATE, Space, log_uniform, uniform
 from dist_iova.ops.batch import Batch
 from dist_iova.ops.layers import Bag, Catalogue, Head
 from dist_iova.store.rows import Rows
@@ -72,6 +73,12 @@ class Vae(Trained):
     """With a standard normal prior. A subclass brings another by overriding `divergence`."""
 
     settings: VaeSettings
+    search_space: ClassVar[Space] = {
+        LEARNING_RATE: log_uniform(5e-4, 1e-2),
+        "model.dropout": uniform(0.1, 0.8),
+        "model.beta": log_uniform(0.05, 1.5),
+        "model.latent": log_uniform(32, 512),
+    }
     fused = True
 
     def __init__(self, settings: VaeSettings, catalogue: Catalogue) -> None:

@@ -97,9 +97,21 @@ class RunFolder:
         path = locate(address)
         run = cls._read(path)
         run.weights  # noqa: B018  # chosen now, so that all workers load the same ones
-        if not run.finished:
-            log.warning("%s did not finish, or is still training. Its best weights so far are used.", path)
         return run
+
+    def require_finished(self, unfinished: bool = False, *, with_refit: bool = True) -> "RunFolder":
+        """Return the run, but refuse one that was stopped or is still training unless `unfinished` asks for it."""
+        refit = self.found_at(self.path / REFIT) if with_refit else None
+        if self.finished and (refit is None or refit.finished):
+            return self
+        problem = f"{'The refit of ' * self.finished}{self.path} did not finish, or is still training"
+        if not unfinished:
+            raise InputError(
+                f"{problem}. Finish it with `train --resume`, "
+                "or give --unfinished (in Python, unfinished=True) to use its best weights so far."
+            )
+        log.warning("%s. The best weights so far are used.", problem)
+        return self
 
     @classmethod
     def _read(cls, path: Location) -> "RunFolder":

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -12,6 +12,7 @@ import torch
 from dist_iova import models
 from dist_iova.config import Config
 from dist_iova.errors import DistIovaError, DivergedError
+from dist_iova.evaluation.metrics import signed
 from dist_iova.evaluation.ranking import tally_lists
 from dist_iova.models.base import Solved, Trained
 from dist_iova.ops.precision import tensor_cores
@@ -99,23 +100,43 @@ class Trainer:
             self.group.run_on_leader(run.finish)
         return stop_signal
 
+    def fit_in_memory(self, should_stop: Callable[[EpochEnded], bool]) -> bool:
+        """Train with no run folder, showing each epoch to `should_stop`. Returns whether training reached its end."""
+        with tensor_cores(self.config.train.precision == "bf16"), torch.enable_grad():
+            for record in filter(None, self._loop()):
+                if should_stop(EpochEnded(record, self.state.best_epoch)):
+                    break
+        return self._is_done()
+
     def _train(self, run: RunFolder, checkpointer: Checkpointer) -> int:
+        now = self.state
+        for record in self._loop():
+            if record:
+                self._save_epoch(record, run, checkpointer)
+            first_or_last = record is not None and (now.epochs == 1 or self._is_done())
+            decision = self._sync.agree(first_or_last or checkpointer.due(), self.link.stop_signal())
+            if decision.save:
+                with self.fitter.watch(SAVING):
+                    self._require_finite_weights()
+                    checkpointer.checkpoint(now)
+            if decision.stop_signal:
+                return decision.stop_signal
+        return 0
+
+    def _loop(self) -> Iterator[dict[str, float] | None]:
+        """Train until the stopping rule holds, yielding what `epoch` does and keeping `state` current."""
         now, start = self.state, time.perf_counter() - self.state.elapsed_seconds
         self.fitter.watch.restart()
         while not self._is_done():
             for record in self.epoch():
                 now.elapsed_seconds = time.perf_counter() - start
                 if record:
-                    self._note_epoch(record | {"elapsed_seconds": now.elapsed_seconds}, run, checkpointer)
-                first_or_last = record is not None and (now.epochs == 1 or self._is_done())
-                decision = self._sync.agree(first_or_last or checkpointer.due(), self.link.stop_signal())
-                if decision.save:
-                    with self.fitter.watch(SAVING):
-                        self._require_finite_weights()
-                        checkpointer.checkpoint(now)
-                if decision.stop_signal:
-                    return decision.stop_signal
-        return 0
+                    record["elapsed_seconds"] = now.elapsed_seconds
+                    # With nothing to validate on, the latest weights are the best.
+                    score = self._merit(record) if f"validation/{self.config.train.metric}" in record else now.epochs
+                    if not now.best_epoch or score > now.best_score:
+                        now.best_score, now.best_epoch = score, now.epochs
+                yield record
 
     def _is_done(self) -> bool:
         train, now = self.config.train, self.state
@@ -140,15 +161,12 @@ class Trainer:
             record |= self._validate()
         yield record | self._costs(users, steps)
 
-    def _note_epoch(self, record: dict[str, float], run: RunFolder, checkpointer: Checkpointer) -> None:
+    def _save_epoch(self, record: dict[str, float], run: RunFolder, checkpointer: Checkpointer) -> None:
         now = self.state
-        # With nothing to validate on, the latest weights are the best.
-        score = self._merit(record) if f"validation/{self.config.train.metric}" in record else now.epochs
         with self.fitter.watch(SAVING):
             checkpointer.require_claim()
             self.group.run_on_leader(partial(run.append_metrics, record))
-            if not now.best_epoch or score > now.best_score:
-                now.best_score, now.best_epoch = score, now.epochs
+            if now.best_epoch == now.epochs:
                 checkpointer.keep_best(now.epochs)
         self.link.report(EpochEnded(record, now.best_epoch))
 
@@ -182,7 +200,7 @@ class Trainer:
 
     def _merit(self, record: dict[str, float]) -> float:
         metric = self.config.train.metric
-        return record[f"validation/{metric}"] * (-1 if metric == "rmse" else 1)
+        return signed(metric, record[f"validation/{metric}"])
 
     def _costs(self, users: float, steps: int) -> dict[str, float]:
         watch, phases = self.fitter.watch, self.fitter.activities

@@ -11,7 +11,7 @@ import scipy.sparse as sp
 import torch
 
 import dist_iova
-from dist_iova.models import alternating, enmf
+from dist_iova.models.factorisation import alternating, enmf
 from dist_iova.ops import cpu
 from dist_iova.ops.batch import Batch
 from dist_iova.ops.fast import FastOps

@@ -12,7 +12,7 @@ from dist_iova.store import loader as loader
 from dist_iova.store.matrix import EVERYTHING
 from dist_iova.training import checkpointer as checkpointer
 from dist_iova.training.loop import Trainer
-from helpers import CPU, SMALL, distance, weights_of
+from helpers import CPU, SMALL, distance, trainer_for, weights_of
 
 
 def test_each_epoch_logs_losses_health_metrics_and_times(run):
@@ -70,7 +70,7 @@ def test_a_run_that_fails_at_once_leaves_nothing(store, settings, message, tmp_p
 
 
 @pytest.mark.parametrize("failure", [dist_iova.DistIovaError, KeyboardInterrupt])
-def test_a_run_that_fails_later_keeps_its_earlier_best(store, run, tmp_path, failure, monkeypatch, caplog):
+def test_a_run_that_fails_later_keeps_its_earlier_best(store, run, tmp_path, failure, monkeypatch):
     epoch = Trainer.epoch
 
     def failing_in_the_fourth(trainer):
@@ -85,7 +85,20 @@ def test_a_run_that_fails_later_keeps_its_earlier_best(store, run, tmp_path, fai
         dist_iova.train(store, tmp_path / "run", settings=SMALL | {"train.epochs": 9}, quiet=True)
     assert distance(weights_of(tmp_path / "run"), weights_of(run)) == 0
     assert len(RunFolder.open(tmp_path / "run").metrics()) == 3
-    assert "did not finish" in caplog.text
+    with pytest.raises(dist_iova.InputError, match="did not finish"):
+        RunFolder.open(tmp_path / "run").require_finished()
+
+
+def test_training_in_memory_is_the_same_loop_and_can_be_stopped(store, run):
+    seen = []
+    assert trainer_for(SMALL, store).fit_in_memory(seen.append)
+    assert [event.record["validation/ndcg@10"] for event in seen] == [
+        row["validation/ndcg@10"] for row in run.metrics()
+    ]
+    assert seen[-1].best_epoch == run.best_epoch
+    trainer = trainer_for(SMALL, store)
+    assert not trainer.fit_in_memory(lambda event: event.record["epoch"] == 2)
+    assert trainer.state.epochs == 2
 
 
 def test_streamed_batches_are_the_resident_ones(store, monkeypatch):

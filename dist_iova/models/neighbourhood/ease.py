@@ -1,6 +1,6 @@
 """EASE (Steck, 2019): each item regressed on all the others, in closed form."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from pydantic import PositiveFloat
@@ -9,7 +9,8 @@ from torch import Tensor
 from dist_iova.config import Auto, ModelSettings
 from dist_iova.errors import DistIovaError
 from dist_iova.models.base import Solved, TrainingRows
-from dist_iova.models.knn import TIE_BREAK
+from dist_iova.models.neighbourhood.knn import TIE_BREAK
+from dist_iova.models.search_space import Space, log_uniform
 from dist_iova.ops.constraints import Constraints
 from dist_iova.ops.interface import Ranking
 from dist_iova.ops.layers import Catalogue, Ranker, Table, aligned, rows_at_once
@@ -24,6 +25,7 @@ class EaseSettings(ModelSettings):
 
 class Ease(Solved):
     Settings = EaseSettings
+    search_space: ClassVar[Space] = {"model.penalty": log_uniform(5, 5000)}
     settings: EaseSettings
 
     def __init__(self, settings: EaseSettings, catalogue: Catalogue) -> None:

@@ -1,5 +1,7 @@
 """BPR (Rendle, Freudenthaler, Gantner and Schmidt-Thieme, 2009): a touched item should outscore an untouched one."""
 
+from typing import ClassVar
+
 import torch
 import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveInt
@@ -7,6 +9,7 @@ from torch import Tensor
 
 from dist_iova.config import ModelSettings, OptimizerSettings
 from dist_iova.models.base import Activations, Metrics, Phase, Trained
+from dist_iova.models.search_space import LEARNING_RATE, Space, log_uniform
 from dist_iova.ops.batch import Batch
 from dist_iova.ops.layers import Catalogue, Head
 from dist_iova.ops.pairs import pair_products, squared_lengths
@@ -22,6 +25,11 @@ class BprSettings(ModelSettings):
 
 class Bpr(Trained):
     Settings = BprSettings
+    search_space: ClassVar[Space] = {
+        LEARNING_RATE: log_uniform(2e-3, 3e-2),
+        "model.factors": log_uniform(32, 256),
+        "model.penalty": log_uniform(5e-4, 0.05),
+    }
     settings: BprSettings
     serves_cold_users = False
 

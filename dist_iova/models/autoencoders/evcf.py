@@ -1,7 +1,7 @@
 """EVCF (Kim and Suh, 2019): gated layers, two latent levels, and a prior mixed from the posteriors of pseudo-users."""
 
 import math
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
@@ -10,6 +10,7 @@ from torch import Tensor
 from dist_iova.config import Fraction, Likelihood, OptimizerSettings
 from dist_iova.models.base import Activations, Metrics, Phase
 from dist_iova.models.layers import Gaussian
+from dist_iova.models.search_space import LEARNING_RATE, Space, log_uniform
 from dist_iova.models.vae import Vae, VaeSettings
 from dist_iova.ops.batch import Batch
 from dist_iova.ops.layers import Catalogue, Table
@@ -33,6 +34,10 @@ class EvcfSettings(VaeSettings):
 
 class Evcf(Vae):
     Settings = EvcfSettings
+    search_space: ClassVar[Space] = Vae.search_space | {
+        LEARNING_RATE: log_uniform(3e-4, 5e-3),
+        "model.latent": log_uniform(32, 256),
+    }
     settings: EvcfSettings
     fused = False
 

@@ -1,7 +1,7 @@
 """Nearest neighbours among items (Sarwar, Karypis, Konstan and Riedl, 2001) or among users."""
 
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from pydantic import NonNegativeFloat, PositiveInt
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dist_iova.config import Auto, ModelSettings
 from dist_iova.models.base import Solved, TrainingRows
+from dist_iova.models.search_space import Space, log_uniform
 from dist_iova.ops.constraints import Constraints
 from dist_iova.ops.interface import Ranking
 from dist_iova.ops.layers import Catalogue, Ranker, aligned, rows_at_once
@@ -37,6 +38,7 @@ class _Moments(NamedTuple):
 
 class _Knn(Solved):
     Settings = KnnSettings
+    search_space: ClassVar[Space] = {"model.shrink": log_uniform(0.5, 500)}  # validation chooses the neighbours
     settings: KnnSettings
     kept: Tensor  # the number of neighbours
 

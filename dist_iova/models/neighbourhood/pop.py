@@ -1,8 +1,9 @@
 """Popularity: an item's score is the number of training users who touched it."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from dist_iova.models.base import Solved, TrainingRows
+from dist_iova.models.search_space import Space
 from dist_iova.ops.constraints import Constraints
 from dist_iova.ops.interface import Ranking
 from dist_iova.ops.layers import Catalogue, Ranker
@@ -10,6 +11,8 @@ from dist_iova.store.rows import Rows
 
 
 class Pop(Solved):
+    search_space: ClassVar[Space] = {}
+
     def __init__(self, settings: Any, catalogue: Catalogue) -> None:
         super().__init__(settings, catalogue)
         self.counts = Ranker(catalogue)

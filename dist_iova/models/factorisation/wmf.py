@@ -1,10 +1,13 @@
 """WMF, or iALS (Hu, Koren and Volinsky, 2008), in the form of Rendle, Krichene, Zhang and Koren (2022)."""
 
+from typing import ClassVar
+
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
 from dist_iova.config import Auto, ModelSettings
-from dist_iova.models.alternating import Alternating
+from dist_iova.models.factorisation.alternating import Alternating
+from dist_iova.models.search_space import Space, log_uniform
 
 
 class WmfSettings(ModelSettings):
@@ -15,6 +18,11 @@ class WmfSettings(ModelSettings):
 
 class Wmf(Alternating):
     Settings = WmfSettings
+    search_space: ClassVar[Space] = {
+        "model.factors": log_uniform(32, 256),
+        "model.penalty": log_uniform(1e-3, 0.2),
+        "model.unobserved_weight": log_uniform(5e-3, 1),
+    }
     settings: WmfSettings
 
     @property

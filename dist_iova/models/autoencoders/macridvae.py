@@ -1,7 +1,7 @@
 """MacridVAE (Ma, Zhou, Cui, Yang and Zhu, 2019): items fall into concepts, and a user has a direction in each."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from dist_iova.config import Fraction, ModelSettings, OptimizerSettings
 from dist_iova.models.base import Activations, Metrics, Phase, Trained
 from dist_iova.models.layers import Dense, Gaussian, warmed
+from dist_iova.models.search_space import LEARNING_RATE, Space, log_uniform, uniform
 from dist_iova.ops.batch import Batch
 from dist_iova.ops.constraints import Constraints
 from dist_iova.ops.interface import Ranking
@@ -34,6 +35,13 @@ class MacridVaeSettings(ModelSettings):
 
 class MacridVae(Trained):
     Settings = MacridVaeSettings
+    search_space: ClassVar[Space] = {
+        LEARNING_RATE: log_uniform(5e-4, 1e-2),
+        "model.dropout": uniform(0.1, 0.8),
+        "model.beta": log_uniform(0.02, 2),
+        "model.concepts": uniform(2, 10),
+        "model.temperature": log_uniform(0.05, 0.2),
+    }
     settings: MacridVaeSettings
     traceable = False
 

@@ -1,6 +1,6 @@
 """CDAE (Wu, DuBois, Zheng and Ester, 2016): a denoising autoencoder with a learned vector for each user."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 from pydantic import PositiveInt
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dist_iova.config import Fraction, ModelSettings, OptimizerSettings
 from dist_iova.models.base import Activations, Metrics, Phase, Trained
+from dist_iova.models.search_space import LEARNING_RATE, WEIGHT_DECAY, Space, log_uniform, uniform
 from dist_iova.ops.batch import Batch
 from dist_iova.ops.layers import Bag, Catalogue, Head
 from dist_iova.ops.user_table import UserTable
@@ -23,6 +24,12 @@ class CdaeSettings(ModelSettings):
 
 class Cdae(Trained):
     Settings = CdaeSettings
+    search_space: ClassVar[Space] = {
+        LEARNING_RATE: log_uniform(1e-3, 2e-2),
+        WEIGHT_DECAY: log_uniform(0.005, 0.5),
+        "model.dropout": uniform(0.1, 0.8),
+        "model.width": log_uniform(64, 512),
+    }
     settings: CdaeSettings
     fused = True
 

@@ -1,14 +1,15 @@
 """Matrix factorisation of explicit ratings. It fits what is left of each rating after its item's mean."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from dist_iova.config import ModelSettings
-from dist_iova.models.alternating import Alternating
 from dist_iova.models.base import TrainingRows
+from dist_iova.models.factorisation.alternating import Alternating
+from dist_iova.models.search_space import Space, log_uniform
 from dist_iova.ops.layers import Catalogue
 from dist_iova.store.rows import Rows
 
@@ -22,6 +23,11 @@ class MfSettings(ModelSettings):
 
 class Mf(Alternating):
     Settings = MfSettings
+    search_space: ClassVar[Space] = {
+        "model.factors": log_uniform(8, 128),
+        "model.penalty": log_uniform(0.5, 30),
+        "model.penalty_per_rating": log_uniform(5e-3, 0.3),
+    }
     settings: MfSettings
     predicts_ratings = True
     traceable = False

@@ -1,11 +1,14 @@
 """Mult-DAE (Liang, Krishnan, Hoffman and Jebara, 2018): a denoising autoencoder with the multinomial likelihood."""
 
+from typing import ClassVar
+
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from dist_iova.config import Fraction, ModelSettings, OptimizerSettings
 from dist_iova.models.base import Activations, Metrics, Phase, Trained
 from dist_iova.models.layers import hidden_layers
+from dist_iova.models.search_space import LEARNING_RATE, WEIGHT_DECAY, Space, log_uniform, uniform
 from dist_iova.ops.batch import Batch
 from dist_iova.ops.layers import Bag, Catalogue, Head
 from dist_iova.store.rows import Rows
@@ -19,6 +22,12 @@ class MultDaeSettings(ModelSettings):
 
 class MultDae(Trained):
     Settings = MultDaeSettings
+    search_space: ClassVar[Space] = {
+        LEARNING_RATE: log_uniform(5e-4, 1e-2),
+        WEIGHT_DECAY: log_uniform(0.01, 1),
+        "model.dropout": uniform(0.1, 0.8),
+        "model.layers": [[100], [200], [400], [600]],
+    }
     settings: MultDaeSettings
     fused = True
 

@@ -1,8 +1,11 @@
 """Mult-VAE (Liang, Krishnan, Hoffman and Jebara, 2018): multinomial likelihood and an annealed KL weight."""
 
+from typing import ClassVar
+
 from pydantic import NonNegativeFloat, PositiveInt
 
 from dist_iova.config import Fraction, OptimizerSettings
+from dist_iova.models.search_space import LEARNING_RATE, Space, log_uniform
 from dist_iova.models.vae import Vae, VaeSettings
 
 
@@ -16,3 +19,4 @@ class MultVaeSettings(VaeSettings):
 
 class MultVae(Vae):
     Settings = MultVaeSettings
+    search_space: ClassVar[Space] = Vae.search_space | {LEARNING_RATE: log_uniform(3e-4, 5e-3)}

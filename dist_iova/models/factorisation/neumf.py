@@ -1,6 +1,7 @@
 """NeuMF (He, Liao, Zhang, Nie, Hu and Chua, 2017): a weighted product and a small network score each pair."""
 
 from itertools import pairwise
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from dist_iova.config import ModelSettings, OptimizerSettings
 from dist_iova.models.base import Activations, Metrics, Phase, Trained
 from dist_iova.models.layers import Dense
+from dist_iova.models.search_space import LEARNING_RATE, Space, log_uniform, uniform
 from dist_iova.ops.batch import Batch
 from dist_iova.ops.constraints import Constraints
 from dist_iova.ops.interface import Ranking
@@ -32,6 +34,12 @@ class NeuMf(Trained):
     """The network's first layer is a user's part plus an item's part, and each is found once for all their pairs."""
 
     Settings = NeuMfSettings
+    search_space: ClassVar[Space] = {
+        LEARNING_RATE: log_uniform(2e-3, 3e-2),
+        "model.factors": log_uniform(16, 128),
+        "model.negatives": uniform(2, 8),
+        "model.penalty": log_uniform(5e-4, 0.05),
+    }
     settings: NeuMfSettings
     serves_cold_users = False
 

@@ -1,11 +1,14 @@
 """ENMF (Chen, Zhang, Zhang, Liu and Ma, 2020): squared error over every item, at the cost of the touched ones."""
 
+from typing import ClassVar
+
 import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from dist_iova.config import Auto, Fraction, ModelSettings, OptimizerSettings
 from dist_iova.models.base import Activations, Factors, Metrics, Phase, Trained
+from dist_iova.models.search_space import LEARNING_RATE, Space, log_uniform, uniform
 from dist_iova.ops.batch import Batch
 from dist_iova.ops.layers import Catalogue, Ranker, Table
 from dist_iova.ops.least_squares import RowSolver
@@ -25,6 +28,12 @@ class EnmfSettings(ModelSettings):
 
 class Enmf(Trained):
     Settings = EnmfSettings
+    search_space: ClassVar[Space] = {
+        LEARNING_RATE: log_uniform(2e-3, 3e-2),
+        "model.factors": log_uniform(32, 256),
+        "model.dropout": uniform(0, 0.7),
+        "model.negative_weight": log_uniform(5e-3, 0.7),
+    }
     settings: EnmfSettings
 
     def __init__(self, settings: EnmfSettings, catalogue: Catalogue) -> None:

@@ -1,7 +1,7 @@
 """RecVAE (Shenbin, Alekseev, Tutubalina, Malykh and Nikolenko, 2020): a deep encoder, held near its earlier self."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
@@ -10,6 +10,7 @@ from torch import Tensor
 from dist_iova.config import Fraction, ModelSettings, OptimizerSettings
 from dist_iova.models.base import Activations, Metrics, Phase, Trained
 from dist_iova.models.layers import Gaussian, Residual
+from dist_iova.models.search_space import LEARNING_RATE, Space, log_uniform, uniform
 from dist_iova.ops.batch import Batch
 from dist_iova.ops.layers import Bag, Catalogue, Head
 from dist_iova.store.rows import Rows
@@ -42,6 +43,12 @@ class Encoder(Residual):
 
 class RecVae(Trained):
     Settings = RecVaeSettings
+    search_space: ClassVar[Space] = {
+        LEARNING_RATE: log_uniform(1e-4, 2e-3),
+        "model.dropout": uniform(0.2, 0.7),
+        "model.gamma": log_uniform(1e-3, 0.1),
+        "model.latent": log_uniform(64, 400),
+    }
     settings: RecVaeSettings
     fused = True
 

@@ -1,0 +1,1 @@
+"""The published autoencoders that IOVA-CF is compared with."""

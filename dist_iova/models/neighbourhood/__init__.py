@@ -1,0 +1,1 @@
+"""Models that score from counts of items and of pairs."""
