@@ -18,8 +18,9 @@ from pyarrow import fs
 
 import dist_iova
 from dist_iova.preparing.synthetic import planted_tastes
-from dist_iova.runs import lock as claim
 from dist_iova.runs.folder import RunFolder
+from dist_iova.runs.lock import lock_run
+from dist_iova.storage import locks
 from dist_iova.storage.files import entries, locate
 from dist_iova.storage.remote import Remote
 from helpers import SMALL, as_words, course
@@ -93,9 +94,9 @@ def bad_places_are_refused():
 
 
 def a_live_lease_refuses_and_a_dead_one_does_not():
-    with claim.claimed(locate(RUN), resume=True), pytest.raises(dist_iova.InputError, match="another process"):
+    with lock_run(locate(RUN), resume=True), pytest.raises(dist_iova.InputError, match="another process"):
         dist_iova.train(DATA, RUN, resume=True)
-    (locate(RUN) / claim.LOCK_FILE).write_bytes(b"of a process that was killed")
+    (locate(RUN) / locks.LOCK_FILE).write_bytes(b"of a process that was killed")
     assert dist_iova.train(DATA, RUN, resume=True, quiet=True).finished
 
 
@@ -113,7 +114,7 @@ def two_workers_go_on_with_it(secret):
 if __name__ == "__main__":
     folder = Path(sys.argv[2])
     os.environ["TMPDIR"] = tempfile.tempdir = str(folder)
-    with ExitStack() as stack, patch.object(claim, "RENEWAL_SECONDS", 0.2):
+    with ExitStack() as stack, patch.object(locks, "RENEWAL_SECONDS", 0.2):
         secret = serve(sys.argv[1], folder, stack)
         the_whole_job_matches_one_on_disk(folder)
         logs_are_read_from_a_file_a_folder_and_a_glob(folder)
