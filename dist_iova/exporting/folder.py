@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,13 @@ from torch import Tensor
 
 from dist_iova import models
 from dist_iova.errors import InputError
+from dist_iova.models.base import Model
 from dist_iova.parallel.group import Group
 from dist_iova.runs.folder import RunFolder
 from dist_iova.serving.histories import Audience, store_to_serve
 from dist_iova.serving.output import write_tables
 from dist_iova.serving.vectors import embedded, has_vectors, item_side, ranks_by_vectors
-from dist_iova.storage.files import Address, Location, staged_folder, write_manifest
+from dist_iova.storage.files import Address, Location, sha256, staged_folder, write_manifest
 from dist_iova.store.ids import ITEMS_FILE, USERS_FILE, as_text
 
 log = logging.getLogger(__name__)
@@ -38,23 +39,22 @@ def write_export(
     model = run.served.load_model(Group(device))
     manifest: dict[str, Any] = {"model": name, "run": run.id, "parts": parts, "items": len(run.item_ids)}
     with staged_folder(out) as folder:
-        if "onnx" in parts:
-            from dist_iova.exporting.onnx_file import write_onnx
-
-            write_onnx(run.served, model, folder / MODEL_FILE)
-            (folder / ITEM_IDS_FILE).write_text(json.dumps(as_text(run.item_ids).to_pylist()), encoding="utf-8")
         if "items" in parts:
-            side = item_side(model)
-            tiles = (slice(start, start + _ITEMS_AT_ONCE) for start in range(0, len(run.item_ids), _ITEMS_AT_ONCE))
-            weights, bias = side.weight.values, side.bias.values[:, None]
-            blocks = ((run.item_ids[tile], torch.cat([weights[tile], bias[tile]], 1)) for tile in tiles)
-            _write_vectors(folder / ITEMS_FILE, "item", blocks)
+            _write_vectors(folder / ITEMS_FILE, "item", _item_vectors(model, run.item_ids))
         if audience:
             blocks = ((ids, F.pad(vectors, (0, 1), value=1)) for ids, vectors in embedded(model, audience))
             manifest["users"] = _write_vectors(folder / USERS_FILE, "user", blocks)
         if parts != ["onnx"]:
             manifest["dimensions"] = item_side(model).weight.values.shape[1] + 1
             manifest["vectors_give_the_ranking"] = ranks_by_vectors(model)
+        if "onnx" in parts:
+            from dist_iova.exporting.onnx_file import rank_example, write_onnx
+
+            served = rank_example(model)
+            del model  # tracing loads the weights again
+            write_onnx(run.served, served, folder / MODEL_FILE)
+            (folder / ITEM_IDS_FILE).write_text(json.dumps(as_text(run.item_ids).to_pylist()), encoding="utf-8")
+        manifest["sha256"] = {file.name: sha256(file) for file in sorted(folder.iterdir())}
         write_manifest(folder, "export", VERSION, manifest)
     if manifest.get("vectors_give_the_ranking") is False:
         log.warning("%s scores by more than its vectors, so their products do not give the lists of `recommend`.", name)
@@ -84,6 +84,14 @@ def _choose_parts(run: RunFolder, only: Sequence[str]) -> list[str]:
     if not only and (obstacle := no_vectors or obstacles["onnx"]):
         log.warning("The model %s %s, so the export has only %s.", name, obstacle, " and ".join(possible))
     return [part for part in possible if part in only or not only]
+
+
+def _item_vectors(model: Model, ids: pa.Array) -> Iterator[tuple[pa.Array, Tensor]]:
+    """Yields the items' ids and vectors, a block at a time. Each vector ends with its item's bias."""
+    side = item_side(model)
+    for start in range(0, len(ids), _ITEMS_AT_ONCE):
+        tile = slice(start, start + _ITEMS_AT_ONCE)
+        yield ids[tile], torch.cat([side.weight.values[tile], side.bias.values[tile, None]], 1)
 
 
 def _write_vectors(path: Path, role: str, blocks: Iterable[tuple[pa.Array, Tensor]]) -> int:
