@@ -10,7 +10,8 @@ from typer import Argument, Option
 from dist_iova.cli.common import AsJson, Model, Recipe, given, show
 from dist_iova.cli.reading import Encoding, Separator
 from dist_iova.errors import DistIovaError, InputError
-from dist_iova.study import interface
+from dist_iova.reporting import api as reporting
+from dist_iova.study import api
 
 app = typer.Typer()
 
@@ -23,7 +24,7 @@ def compare(
     only_data: Annotated[list[str] | None, Option(metavar="NAME", help="Run this data set. May be repeated.")] = None,
     only_model: Annotated[list[str] | None, Option(metavar="LABEL", help="Run this entry or group. Likewise.")] = None,
     only_seed: Annotated[list[int] | None, Option(metavar="SEED", help="Run this seed. Likewise.")] = None,
-    workers: Annotated[str, Option(metavar="N", help="1 runs in this process; more share the cells under Ray.")] = "1",
+    workers: Annotated[str, Option(metavar="N", help="1 runs in this process; more share the runs under Ray.")] = "1",
     as_json: AsJson = False,
 ) -> None:
     """Train and test models × data sets × seeds, and say which differences are significant."""
@@ -31,7 +32,7 @@ def compare(
     for name, path in places.items():
         if not path:
             raise InputError(f"--data is {name!r}. Write NAME=PATH, or choose a data set with --only-data.")
-    result = interface.compare(
+    result = api.compare(
         study,
         out,
         data=places,
@@ -42,23 +43,25 @@ def compare(
     )
     show(result, as_json) if as_json else _show_study(result)
     if result["failed"]:
-        raise DistIovaError(f"{result['failed']} cell(s) failed. The same command tries them again.")
+        raise DistIovaError(f"{result['failed']} run(s) failed. The same command tries them again.")
 
 
 def _show_study(result: dict[str, Any]) -> None:
+    from dist_iova.study.scores import Summary
     from dist_iova.study.tables import METHOD, significance_table
 
-    for data, rows in groupby(result["scores"], lambda row: row["data"]):
+    summary = Summary.model_validate(result)
+    for data, rows in groupby(summary.scores, lambda row: row.data):
         scores = list(rows)
-        for metric in result["metrics"]:
+        for metric in summary.metrics:
             print(significance_table(data, scores, metric).as_text(), end="\n\n")
-    if result["scores"]:
-        print(METHOD.format(reference=result["reference"]))
-    for cell in result["missing"]:
-        if cell["problem"]:
-            print(f"Failed: {cell['label']} on {cell['data']}, seed {cell['seed']}. {cell['problem']}")
-    if waiting := sum(not cell["problem"] for cell in result["missing"]):
-        print(f"{waiting} cell(s) are not done yet.")
+    if summary.scores:
+        print(METHOD.format(reference=summary.reference))
+    for run in summary.missing:
+        if run.problem:
+            print(f"Failed: {run.label} on {run.data}, seed {run.seed}. {run.problem}")
+    if waiting := sum(not run.problem for run in summary.missing):
+        print(f"{waiting} run(s) are not done yet.")
 
 
 @app.command()
@@ -80,7 +83,7 @@ def tune(
     from dist_iova.config import parse_overrides
 
     settings = parse_overrides(fixed or [])
-    summary = interface.tune(
+    summary = api.tune(
         data, out, model=model, config=config, settings=settings, trials=trials, minutes=minutes, seed=seed, space=space
     )
     show(summary, as_json)
@@ -98,4 +101,4 @@ def report(
 ) -> None:
     """Write one HTML page on a run or a study, and its tables as CSV, Markdown and LaTeX."""
     reading = given(sep=sep, encoding=encoding)
-    print(interface.report(source, out, data=data, reference=reference, titles=titles, **reading))
+    print(reporting.report(source, out, data=data, reference=reference, titles=titles, **reading))

@@ -52,7 +52,7 @@ def _source(axes: Any) -> str:
 
 
 def _short(label: str) -> str:
-    """Cut in the middle, because the lines of a sweep differ at their ends."""
+    """Cut a label in the middle, because those of a sweep differ at their ends."""
     half = _LONGEST_LABEL // 2
     return one_line(label if len(label) <= _LONGEST_LABEL else f"{label[: half - 1]}…{label[-half:]}")
 
@@ -80,7 +80,7 @@ def curves(
 
 
 def intervals(caption: str, rows: Mapping[str, tuple[float, float | None]], x: str, level: float | None) -> Chart:
-    """A value and its margin for each label."""
+    """Draw a value and its margin for each label."""
     values, margins = zip(*rows.values(), strict=True)
     with _rows(list(rows), x) as axes:
         if level is not None:

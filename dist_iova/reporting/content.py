@@ -33,7 +33,7 @@ class Map(NamedTuple):
 
 @dataclass
 class Section:
-    """Tables go by the names of their files. Those in `folded` are shown on a click."""
+    """A heading with charts and tables. Tables go by their files' names. Those in `folded` open on a click."""
 
     title: str
     note: str = ""

@@ -5,7 +5,7 @@ from dist_iova.config import CUTOFFS
 from dist_iova.errors import InputError
 from dist_iova.reporting.content import Part, Report, Section, described
 from dist_iova.reporting.maps import Titles, vector_maps
-from dist_iova.reporting.training import Course, convergence, cost, discriminator
+from dist_iova.reporting.training import LearningCurve, convergence, cost, discriminator
 from dist_iova.runs.folder import RunFolder
 from dist_iova.serving.vectors import has_vectors
 from dist_iova.storage.files import Address, locate
@@ -15,8 +15,8 @@ from dist_iova.study.tables import TEXT, Table
 
 def run_report(run: RunFolder, data: Address | None, titles: Titles) -> Report:
     name, summary = run.config.model.name, run.data.summary
-    course = Course.of(run, run.best_epoch)
-    courses, store, refitted = {name: [course]}, None, run.served is not run
+    curve = LearningCurve.of(run, run.best_epoch)
+    curves, store, refitted = {name: [curve]}, None, run.served is not run
     served = "the refit weights" if refitted else "the run's weights"
     try:
         store = run.training_store(data)
@@ -28,13 +28,13 @@ def run_report(run: RunFolder, data: Address | None, titles: Titles) -> Report:
     settings = [[key, str(value)] for key, value in run.settings.items() if key.startswith(("model.", "train."))]
     sections = [
         scores,
-        convergence({"": courses}, run.config.train.metric),
-        cost(courses),
-        discriminator(courses, summary.training_users),
+        convergence({"": curves}, run.config.train.metric),
+        cost(curves),
+        discriminator(curves, summary.training_users),
         vector_maps(run, store, titles, served) if has_vectors(run) else None,
         Section("Settings", folded={"settings": Table("All settings", {"setting": TEXT, "value": TEXT}, settings)}),
     ]
-    note = f"A run of {name}, which holds epoch {course.best_epoch} of {len(course.records)}."
+    note = f"A run of {name}, which holds epoch {curve.best_epoch} of {len(curve.records)}."
     note += "" if run.finished else " It did not finish, or is still training."
     if warm := run.data.warm_start:
         note += f" It started from the weights of {locate(warm.path).name}."

@@ -18,18 +18,18 @@ _DISCRIMINATOR = "discriminator/accuracy", "discriminator/loss", "autoencoder/kl
 Record = dict[str, float]
 
 
-class Course(NamedTuple):
+class LearningCurve(NamedTuple):
     records: list[Record]
     best_epoch: int
     hardware: str
 
     @classmethod
-    def of(cls, run: RunFolder, best_epoch: int) -> "Course":
+    def of(cls, run: RunFolder, best_epoch: int) -> "LearningCurve":
         return cls(run.metrics(), best_epoch, f"{run.execution.workers} × {run.execution.device}")
 
     @property
     def seconds(self) -> list[float]:
-        """Of each epoch's training alone."""
+        """Return each epoch's seconds of training alone."""
         others = f"seconds/{EVALUATION}", f"seconds/{SAVING}"
         return [
             sum(value for key, value in record.items() if key.startswith("seconds/") and key not in others)
@@ -37,12 +37,12 @@ class Course(NamedTuple):
         ]
 
 
-Courses = Mapping[str, Sequence[Course]]  # each label's seeds
+LearningCurves = Mapping[str, Sequence[LearningCurve]]  # each label's seeds
 
 
-def _by_epoch(courses: Courses, key: str, value: Callable[[Record], float] | None = None) -> charts.Series:
-    """Of each label's first seed, in the epochs that have `key`."""
-    kept = {label: [record for record in seeds[0].records if key in record] for label, seeds in courses.items()}
+def _by_epoch(curves: LearningCurves, key: str, value: Callable[[Record], float] | None = None) -> charts.Series:
+    """Return a series for each label's first seed, over the epochs that have `key`."""
+    kept = {label: [record for record in seeds[0].records if key in record] for label, seeds in curves.items()}
     return {
         label: (
             [record["epoch"] for record in records],
@@ -53,20 +53,18 @@ def _by_epoch(courses: Courses, key: str, value: Callable[[Record], float] | Non
     }
 
 
-def convergence(groups: Mapping[str, Courses], metric: str) -> Section | None:
-    """With no validation split, the loss is drawn in its place."""
+def convergence(groups: Mapping[str, LearningCurves], metric: str) -> Section | None:
+    """Draw the validation score or, with no validation split, the loss."""
     note = (
         "Seconds leave out validation and saving. For EASE and the neighbour models, an epoch is one candidate setting."
     )
     section = Section("Convergence", note)
-    for name, courses in groups.items():
-        first = next(iter(courses.values()))[0].records[0]
+    for name, curves in groups.items():
+        first = next(iter(curves.values()))[0].records[0]
         keys = [f"validation/{metric}", *(key for key in first if key.endswith("/loss"))]
         if key := next((key for key in keys if key in first), None):
-            by_epoch, y, of = _by_epoch(courses, key), key.replace("/", " "), f": {name}" if name else ""
-            by_second = {
-                label: (list(accumulate(courses[label][0].seconds)), ys) for label, (_, ys) in by_epoch.items()
-            }
+            by_epoch, y, of = _by_epoch(curves, key), key.replace("/", " "), f": {name}" if name else ""
+            by_second = {label: (list(accumulate(curves[label][0].seconds)), ys) for label, (_, ys) in by_epoch.items()}
             section.charts += [
                 charts.curves(f"By epoch{of}", by_epoch, "epoch", y),
                 charts.curves(f"By second{of}", by_second, "seconds of training", y, log_x=True),
@@ -74,7 +72,7 @@ def convergence(groups: Mapping[str, Courses], metric: str) -> Section | None:
     return section if section.charts else None
 
 
-def cost(courses: Courses) -> Section:
+def cost(curves: LearningCurves) -> Section:
     columns = {
         "model": TEXT,
         "seconds an epoch": ".3f",
@@ -82,7 +80,7 @@ def cost(courses: Courses) -> Section:
         "epochs": ".0f",
         "seconds to best": ",.1f",
     }
-    an_epoch = {label: median(each for seed in seeds for each in seed.seconds) for label, seeds in courses.items()}
+    an_epoch = {label: median(each for seed in seeds for each in seed.seconds) for label, seeds in curves.items()}
     rows = [
         [
             label,
@@ -91,19 +89,19 @@ def cost(courses: Courses) -> Section:
             fmean(len(seed.records) for seed in seeds),
             fmean(sum(seed.seconds[: seed.best_epoch]) for seed in seeds),
         ]
-        for label, seeds in courses.items()
+        for label, seeds in curves.items()
     ]
-    hardware = ", ".join(dict.fromkeys(seed.hardware for seeds in courses.values() for seed in seeds))
+    hardware = ", ".join(dict.fromkeys(seed.hardware for seeds in curves.values() for seed in seeds))
     note = (
         f"Wall-clock seconds of training on {hardware}, so other work on the machine counts. An epoch's is the median."
     )
-    drawn = [charts.bars("Seconds an epoch", an_epoch, "seconds")] if len(courses) > 1 else []
+    drawn = [charts.bars("Seconds an epoch", an_epoch, "seconds")] if len(curves) > 1 else []
     return Section("Cost per epoch", note, drawn, tables={"cost": Table("Cost", columns, rows)})
 
 
-def discriminator(courses: Courses, users: int) -> Section | None:
+def discriminator(curves: LearningCurves, users: int) -> Section | None:
     bound, rows = math.log(users), []
-    for label, seeds in courses.items():
+    for label, seeds in curves.items():
         best = [record for seed in seeds for record in seed.records[seed.best_epoch - 1 : seed.best_epoch]]
         if best and all(key in record for record in best for key in _DISCRIMINATOR):
             accuracy, loss, kl0, t = (fmean(record[key] for record in best) for key in _DISCRIMINATOR)
@@ -118,15 +116,15 @@ def discriminator(courses: Courses, users: int) -> Section | None:
     )
     columns = {"model": TEXT, "accuracy": ".3f", "loss": ".3f"}
     columns |= dict.fromkeys(("KL0", "mean T", "KL0 - T", "log users"), ".2f") | {"reading": TEXT}
-    drawn = {str(label): courses[str(label)] for label, *_ in rows[: len(COLOURS)]}
+    drawn = {str(label): curves[str(label)] for label, *_ in rows[: len(COLOURS)]}
     gaps = _by_epoch(
         drawn, "autoencoder/mean_t", lambda record: record["autoencoder/kl0"] - record["autoencoder/mean_t"]
     )
-    figures = [
+    drawings = [
         charts.curves("Accuracy", _by_epoch(drawn, _DISCRIMINATOR[0]), "epoch", "accuracy", level=("chance", 0.5)),
         charts.curves("KL0 − T", gaps, "epoch", "nats", level=("log users", bound)),
     ]
-    return Section("Discriminator health", note, figures, tables={"discriminator": Table("Health", columns, rows)})
+    return Section("Discriminator health", note, drawings, tables={"discriminator": Table("Health", columns, rows)})
 
 
 def reading_of(accuracy: float, gap: float, bound: float) -> str:

@@ -13,7 +13,7 @@ from dist_iova.reporting.maps import read_titles
 from dist_iova.reporting.of_run import run_report
 from dist_iova.reporting.of_study import study_report
 from dist_iova.runs.folder import RunFolder
-from dist_iova.storage.files import Address, Location, require_vacant, staged_folder
+from dist_iova.storage.files import Address, Location, staged_folder
 from dist_iova.study.folder import MANIFEST, StudyFolder
 
 PAGE = "index.html"
@@ -26,15 +26,15 @@ def write_report(
     reference: str | None,
     titles: str | os.PathLike[str] | None,
     reading: Mapping[str, Any],
-) -> Location:
-    require_vacant(out, folder=True)
+) -> None:
     if reading and titles is None:
         raise InputError(f"--{next(iter(reading))} describes a file of titles, but no --titles was given. Give one.")
     names = {} if titles is None else read_titles(titles, reading)
-    if isinstance(source, Path) and (source / MANIFEST).is_file():
+    manifest = source if source.suffix == ".json" and source.name.startswith("study") else source / MANIFEST
+    if isinstance(manifest, Path) and manifest.is_file():
         if data is not None:
             raise InputError(f"--data is for a run, and {source} is a study. Give `compare` its --data instead.")
-        report = study_report(StudyFolder(source.resolve()), reference, names)
+        report = study_report(StudyFolder(manifest.parent.resolve()), manifest.stem, reference, names)
     elif not RunFolder.found_at(source):
         raise InputError(f"{source} is neither a run nor a study. Give a folder made by `train` or `compare`.")
     elif reference is not None:
@@ -59,4 +59,3 @@ def write_report(
                     table.write_csv(folder / f"{stem}.csv")
                     (folder / f"{stem}.md").write_text(table.as_markdown(), encoding="utf-8")
                     (folder / f"{stem}.tex").write_text(table.as_latex(), encoding="utf-8")
-    return out / PAGE

@@ -1,1 +1,1 @@
-"""Jobs made of several API calls."""
+"""Tunes a model's settings, and compares models over data sets and seeds."""

@@ -1,6 +1,6 @@
 """A study folder. Several processes may fill it at once: each part has a lock, and appears whole."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,25 +12,76 @@ from dist_iova.errors import InputError
 from dist_iova.storage.files import (
     Address,
     Location,
-    claiming,
     entries,
     locate,
     read_manifest,
+    reading,
     remove,
     require_vacant,
     scratch_owner,
     write_manifest,
+    writing,
 )
+from dist_iova.storage.output import locate_output
+from dist_iova.store.manifest import Record, StoreSummary
 
 VERSION = 1
-MANIFEST, _LOCK = "study.json", ".lock"
-RECIPE_FILE, TRIALS_FILE = "recipe.yaml", "trials.json"
+MANIFEST, RECIPE_FILE, _LOCK = "study.json", "recipe.yaml", ".lock"
+
+
+class StoredVariant(Record):
+    entry: str
+    group: str | None
+    swept: dict[str, Any]
+
+
+class StoredExperiment(Record):
+    name: str  # of its folder
+    model: str
+    random: bool
+    code: str | None = None  # a hash of the source that made it
+
+
+class StoredData(Record):
+    source: str  # a hash of the plan's entry
+    store: str
+    hash: str
+    summary: StoreSummary
+    arms: dict[str, StoredExperiment] = {}  # noqa: RUF012  # by label
+
+
+class StudyManifest(Record):
+    """The content of `study.json`."""
+
+    title: str = ""
+    seeds: tuple[int, ...] = ()
+    metrics: tuple[str, ...] = ()
+    reference: str = ""
+    lines: dict[str, StoredVariant] = {}  # noqa: RUF012  # by label
+    unopened: tuple[str, ...] = ()  # the data sets that have no store yet
+    data: dict[str, StoredData] = {}  # noqa: RUF012
+
+
+class Result(Record):
+    best_epoch: int
+    test: dict[str, int | float]
+
+
+class Failure(Record):
+    problem: str
+
+
+def _read[R: Record](kind: type[R], folder: Path, name: str) -> R | None:
+    if not (path := folder / f"{name}.json").is_file():
+        return None
+    with reading(path):
+        return kind.model_validate(read_manifest(folder, name, VERSION, "compare"))
 
 
 @contextmanager
 def locked(folder: Path, *, wait: bool = True) -> Iterator[None]:
-    """Without `wait`, raises filelock's Timeout if another process has it. Clears what a killed holder left."""
-    with claiming(folder):
+    """Lock a folder, and clear what a killed holder left. Without `wait`, raise filelock's Timeout if it is held."""
+    with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / _LOCK, blocking=wait):
         for entry in filter(scratch_owner, entries(folder)):
@@ -38,31 +89,22 @@ def locked(folder: Path, *, wait: bool = True) -> Iterator[None]:
         yield
 
 
-@dataclass(frozen=True)
-class Cell:
-    """One model with one seed on one store. It is done once it has a result."""
+class SeedFolder:
+    """One experiment's run with one seed, and its scores. It is done once it has a result."""
 
-    arm: Path
-    seed: int
+    def __init__(self, experiment: Path, seed: int) -> None:
+        self.experiment, self.seed, self.path = experiment, seed, experiment / f"seed-{seed}"
+        self.run, self.users = self.path / "run", self.path / "users.parquet"
 
-    @property
-    def path(self) -> Path:
-        return self.arm / f"seed-{self.seed}"
+    def result(self) -> Result | None:
+        return _read(Result, self.path, "result")
 
-    @property
-    def run(self) -> Path:
-        return self.path / "run"
+    def problem(self) -> str | None:
+        failure = _read(Failure, self.path, "failure")
+        return failure.problem if failure else None
 
-    @property
-    def users(self) -> Path:
-        return self.path / "users.parquet"
-
-    def read(self, kind: str) -> dict[str, Any] | None:
-        """Its `result` or its `failure`."""
-        return read_manifest(self.path, kind, VERSION, "compare") if (self.path / f"{kind}.json").is_file() else None
-
-    def write(self, kind: str, fields: dict[str, Any]) -> None:
-        write_manifest(self.path, kind, VERSION, fields)
+    def write(self, outcome: Result | Failure) -> None:
+        write_manifest(self.path, "result" if isinstance(outcome, Result) else "failure", VERSION, outcome.model_dump())
 
 
 @dataclass(frozen=True)
@@ -72,36 +114,37 @@ class StudyFolder:
     @classmethod
     def begin(cls, address: Address) -> "StudyFolder":
         """Start a study, or go on with the one that is there."""
-        path = locate(address)
+        path = locate_output(address)
         if not isinstance(path, Path):
             raise InputError(f"--out is {path}, but a study needs file locks. Give a folder on a disk.")
         others = [entry for entry in entries(path) if entry.name != _LOCK and scratch_owner(entry) != MANIFEST]
         if (others or path.is_file()) and not (path / MANIFEST).is_file():
             require_vacant(path, folder=True)
-        folder = cls(path.resolve())
-        folder.revise(lambda manifest: manifest)
+        folder = cls(path)
+        with locked(folder.path):
+            if not (path / MANIFEST).is_file():
+                folder.write(StudyManifest())
         return folder
 
-    def manifest(self) -> dict[str, Any]:
-        return read_manifest(self.path, "study", VERSION, "compare")
+    def manifest(self, name: str = "study") -> StudyManifest:
+        return _read(StudyManifest, self.path, name) or StudyManifest()
 
-    def revise(self, change: Callable[[dict[str, Any]], dict[str, Any]]) -> dict[str, Any]:
-        with locked(self.path):
-            manifest = change(self.manifest() if (self.path / MANIFEST).is_file() else {"data": {}})
-            write_manifest(self.path, "study", VERSION, manifest)
-        return manifest
+    def write(self, manifest: StudyManifest, name: str = "study") -> None:
+        write_manifest(self.path, name, VERSION, manifest.model_dump(mode="json", exclude_unset=True))
 
     def address_of(self, store: Location) -> str:
-        """Relative where it can be, so that the folder may move."""
+        """Return a store's address, relative where it can be so that the folder may move."""
         inside = isinstance(store, Path) and store.is_relative_to(self.path)
         return str(Path(str(store)).relative_to(self.path) if inside else store)
 
-    def store_at(self, address: str) -> Location:
-        place = locate(address)
-        return self.path / place if isinstance(place, Path) else place
+    def seeds(self, manifest: StudyManifest, data: str, label: str) -> list[SeedFolder]:
+        """Return an experiment's folder for each seed. A model with no randomness has one, whatever the seeds."""
+        stored = manifest.data[data].arms[label]
+        folder = self.path / "cells" / data / stored.name
+        return [SeedFolder(folder, seed) for seed in (manifest.seeds if stored.random else [0])]
 
-    def cells(self, manifest: dict[str, Any], data: str, label: str) -> list[Cell]:
-        """A model with no randomness has one, whatever the seeds."""
-        arm = manifest["data"][data]["arms"][label]
-        seeds = manifest["seeds"] if arm["random"] else [0]
-        return [Cell(self.path / "cells" / data / arm["name"], seed) for seed in seeds]
+
+def resolved(address: str, home: Path) -> Location:
+    """Return the place that an address names, where a relative path starts from `home`."""
+    place = locate(address)
+    return home / place if isinstance(place, Path) else place

@@ -1,14 +1,11 @@
 """A study's YAML file: which models are trained on which data sets, with which seeds."""
 
-import hashlib
-import json
 import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -16,6 +13,8 @@ from dist_iova import models
 from dist_iova.config import CUTOFFS, Section, Seed, flatten, gather_changes, read_yaml, shipped_recipes
 from dist_iova.errors import InputError
 from dist_iova.evaluation.metrics import USER_METRICS
+from dist_iova.study.fingerprint import TRAINING, TUNING, digest, model_digest, package_digest
+from dist_iova.study.folder import StoredExperiment
 from dist_iova.study.search import Search
 from dist_iova.typed_yaml import checked
 
@@ -29,7 +28,7 @@ Settings = Annotated[dict[str, Any], Field(default_factory=dict)]
 
 
 class DataSet(Section):
-    """With no source, the command line must give one."""
+    """Where a data set comes from. With no source, the command line must give one."""
 
     store: str | None = None
     log: Paths | None = None
@@ -61,18 +60,16 @@ class Entry(Choices):
     )
 
 
-@dataclass(frozen=True)
-class Line:
-    """A line of the results: an entry, or one value of its sweep."""
+class Variant(NamedTuple):
+    """A row of the results: an entry, or one value of its sweep."""
 
     label: str
     entry: Entry
     swept: dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Arm:
-    """What a line trains on one data set, but for the seed."""
+class Experiment(NamedTuple):
+    """A variant's settings on one data set, which are trained once for each seed."""
 
     changes: dict[str, Any]
     fixed: frozenset[str]
@@ -86,16 +83,18 @@ class Arm:
     def is_random(self) -> bool:
         return self.model not in NO_RANDOMNESS
 
-    def name_on(self, store_hash: str) -> str:
-        """It follows from all that decides the result, so changed settings or data never find the old cells."""
+    def stored(self, store_hash: str) -> StoredExperiment:
+        """Name it after all that decides its result, so that other data, settings or code never find its runs."""
         config = models.configure(self.changes)
-        train = config.train.model_dump(mode="json", exclude_defaults=True, exclude=_OF_THE_MACHINE)
+        train = config.train.model_dump(mode="json", exclude=_OF_THE_MACHINE)
         search = self.tune and [
-            self.tune.model_dump(mode="json", exclude_defaults=True),
+            self.tune.model_dump(mode="json"),
             sorted(self.tune.space_for(self.changes, self.fixed)),
         ]
-        identity = store_hash, config.model.model_dump(mode="json"), train, search
-        return re.sub(r"\W", "-", self.model) + "-" + digest(identity)
+        code = digest([model_digest(self.model), package_digest(TUNING if self.tune else TRAINING)])
+        identity = digest([store_hash, config.model.model_dump(mode="json"), train, search, code])
+        name = re.sub(r"\W", "-", self.model) + "-" + identity
+        return StoredExperiment(name=name, model=self.model, random=self.is_random, code=code)
 
 
 class Plan(Section):
@@ -107,25 +106,25 @@ class Plan(Section):
     data: Annotated[dict[Name, DataSet], Field(min_length=1)]
     models: Annotated[list[Entry], Field(min_length=1)]
 
-    def lines(self) -> Iterator[Line]:
+    def variants(self) -> Iterator[Variant]:
         for entry in self.models:
             if not entry.sweep:
-                yield Line(entry.label, entry, {})
+                yield Variant(entry.label, entry, {})
             for key, values in entry.sweep.items():
                 for value in values:
-                    yield Line(f"{entry.label} {key.rpartition('.')[2]}={value}", entry, {key: value})
+                    yield Variant(f"{entry.label} {key.rpartition('.')[2]}={value}", entry, {key: value})
 
-    def arms(self, data: str, home: Path) -> dict[str, Arm]:
-        """By label. Recipes are looked for in `home` first."""
+    def experiments(self, data: str, home: Path) -> dict[str, Experiment]:
+        """Return a data set's experiments by label. Recipes are looked for in `home` first."""
         return {
-            line.label: self._arm(line, data, home)
-            for line in self.lines()
-            if line.entry.data is None or data in line.entry.data
+            variant.label: self._experiment(variant, data, home)
+            for variant in self.variants()
+            if variant.entry.data is None or data in variant.entry.data
         }
 
-    def _arm(self, line: Line, data: str, home: Path) -> Arm:
-        entry, here = line.entry, line.entry.per_data.get(data, Choices.model_validate({}))
-        layers = self.settings, entry.settings, here.settings, line.swept
+    def _experiment(self, variant: Variant, data: str, home: Path) -> Experiment:
+        entry, here = variant.entry, variant.entry.per_data.get(data, Choices.model_validate({}))
+        layers = self.settings, entry.settings, here.settings, variant.swept
         fixed = {key: value for layer in layers for key, value in flatten(layer)}
         recipe, tune = here.recipe or entry.recipe, here.tune if "tune" in here.model_fields_set else entry.tune
         try:
@@ -141,12 +140,8 @@ class Plan(Section):
             if tune and not tune.space_for(changes, fixed):
                 tune = None
         except InputError as error:
-            raise InputError(f"The entry {line.label!r}, on {data}: {error}") from None
-        return Arm(changes, frozenset(fixed), tune)
-
-
-def digest(identity: Any) -> str:
-    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]
+            raise InputError(f"The entry {variant.label!r}, on {data}: {error}") from None
+        return Experiment(changes, frozenset(fixed), tune)
 
 
 def shipped_studies() -> dict[str, Path]:
@@ -155,14 +150,14 @@ def shipped_studies() -> dict[str, Path]:
 
 
 def read_plan(name: str | os.PathLike[str]) -> tuple[Plan, Path]:
-    """The plan in a YAML file or in the shipped study of that name, and the folder that its paths start from."""
+    """Return the plan in a YAML file or in the shipped study of that name, and the folder that its paths start from."""
     studies = shipped_studies()
     path = Path(name) if Path(name).is_file() else studies.get(str(name))
     if path is None:
         others = f", or one of: {', '.join(studies)}" if studies else ""
         raise InputError(f"The study {name} is not a file. Give a YAML file{others}.")
     plan = checked(Plan, read_yaml(path), path)
-    labels = [line.label for line in plan.lines()]
+    labels = [variant.label for variant in plan.variants()]
     for kind, values in (("label", labels), ("seed", plan.seeds), ("metric", plan.metrics)):
         value, count = Counter[Any](values).most_common(1)[0]
         if count > 1:

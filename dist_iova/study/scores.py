@@ -1,69 +1,108 @@
 """A study's test scores, with their intervals and their tests against the reference."""
 
-from typing import Any
-
 import numpy as np
 import pyarrow.parquet as pq
+from pydantic import BaseModel, Field
 
 from dist_iova.evaluation.significance import LEVEL, Values, holm, margin, paired_p
 from dist_iova.storage.files import reading
-from dist_iova.study.folder import Cell, StudyFolder
+from dist_iova.study.folder import SeedFolder, StudyFolder, StudyManifest
 
 
-def summarise(study: StudyFolder, manifest: dict[str, Any], names: list[str]) -> dict[str, Any]:
-    """Of the cells that are done on the data sets in `names`. Those that are not are listed under `missing`."""
-    scores: list[dict[str, Any]] = []
-    missing = []
+class Estimate(BaseModel):
+    """A metric's mean and, for a model that is tested against the reference, its difference from that."""
+
+    mean: float
+    margin: float | None
+    seed_deviation: float | None
+    difference: float | None = None
+    difference_margin: float | None = None
+    change: float | None = None
+    p: float | None = None
+    p_holm: float | None = None
+    significant: bool | None = None
+
+    @property
+    def verdict(self) -> str | None:
+        if self.difference is None:
+            return None
+        return "unclear" if not self.significant else "better" if self.difference > 0 else "worse"
+
+
+class Scores(BaseModel, extra="allow"):
+    """One label's results on one data set, with an estimate under each metric's name."""
+
+    __pydantic_extra__: dict[str, Estimate] = Field(init=False)
+    data: str
+    label: str
+    group: str | None
+    seeds: list[int]
+    runs: list[str]
+
+    def __getitem__(self, metric: str) -> Estimate:
+        return self.__pydantic_extra__[metric]
+
+
+class Missing(BaseModel):
+    data: str
+    label: str
+    seed: int
+    problem: str | None  # None if it has not been tried
+
+
+class Summary(BaseModel):
+    title: str
+    reference: str
+    metrics: list[str]
+    scores: list[Scores]
+    missing: list[Missing]
+    failed: int
+
+
+def summarise(study: StudyFolder, manifest: StudyManifest, names: list[str], failed: int = 0) -> Summary:
+    """Score the runs that are done on the data sets in `names`, and list those that are not."""
+    scores, missing = [], []
     for data in names:
-        done: dict[str, list[Cell]] = {}
-        for label in manifest["data"][data]["arms"]:
-            for cell in study.cells(manifest, data, label):
-                if cell.read("result"):
-                    done.setdefault(label, []).append(cell)
+        done: dict[str, list[SeedFolder]] = {}
+        for label in manifest.data[data].arms:
+            for folder in study.seeds(manifest, data, label):
+                if folder.result():
+                    done.setdefault(label, []).append(folder)
                 else:
-                    problem = (cell.read("failure") or {}).get("problem")
-                    missing.append({"data": data, "label": label, "seed": cell.seed, "problem": problem})
-        rows = {
-            label: {"data": data, "label": label, "group": manifest["lines"][label]["group"]}
-            | {"seeds": [cell.seed for cell in cells], "runs": [str(cell.run) for cell in cells]}
-            for label, cells in done.items()
-        }
-        for metric in manifest["metrics"]:
-            for label, figures in _compared(done, metric, manifest["reference"]).items():
-                rows[label][metric] = figures
-        scores += rows.values()
-    return {key: manifest[key] for key in ("title", "reference", "metrics")} | {"scores": scores, "missing": missing}
+                    missing.append(Missing(data=data, label=label, seed=folder.seed, problem=folder.problem()))
+        estimates = {metric: _compared(done, metric, manifest.reference) for metric in manifest.metrics}
+        for label, folders in done.items():
+            seeds, runs = [each.seed for each in folders], [str(each.run) for each in folders]
+            own = {metric: by_label[label] for metric, by_label in estimates.items()}
+            scores.append(
+                Scores(data=data, label=label, group=manifest.lines[label].group, seeds=seeds, runs=runs, **own)
+            )
+    head = manifest.model_dump(include={"title", "reference", "metrics"})
+    return Summary(**head, scores=scores, missing=missing, failed=failed)
 
 
-def _compared(done: dict[str, list[Cell]], metric: str, reference: str) -> dict[str, dict[str, Any]]:
-    """A user's score is their mean over the seeds. Holm's family is the distinct models on one data set and metric."""
-    by_user, figures = {}, {}
-    for label, cells in done.items():
-        table = np.stack([_column(cell, metric) for cell in cells])
-        by_user[label] = table.mean(0)
-        figures[label] = {
-            "mean": float(table.mean()),
-            "margin": margin(by_user[label]),
-            "seed_deviation": float(table.mean(1).std(ddof=1)) if len(cells) > 1 else None,
-        }
+def _compared(done: dict[str, list[SeedFolder]], metric: str, reference: str) -> dict[str, Estimate]:
+    """Estimate a metric from each user's mean over the seeds. Holm's family is the distinct experiments in `done`."""
+    by_user, estimates = {}, {}
+    for label, folders in done.items():
+        table = np.stack([_column(folder, metric) for folder in folders])
+        by_user[label], deviation = table.mean(0), table.mean(1).std(ddof=1) if len(folders) > 1 else None
+        estimates[label] = Estimate(mean=table.mean(), margin=margin(by_user[label]), seed_deviation=deviation)
     if reference not in done:
-        return figures
-    others = {label: cells[0].arm for label, cells in done.items() if cells[0].arm != done[reference][0].arm}
-    p_values = {arm: paired_p(by_user[label], by_user[reference]) for label, arm in others.items()}
+        return estimates
+    others = {
+        label: own[0].experiment for label, own in done.items() if own[0].experiment != done[reference][0].experiment
+    }
+    p_values = {experiment: paired_p(by_user[label], by_user[reference]) for label, experiment in others.items()}
     adjusted = dict(zip(p_values, holm(list(p_values.values())), strict=True))
-    for label, arm in others.items():
-        differences, base = by_user[label] - by_user[reference], figures[reference]["mean"]
-        figures[label] |= {
-            "difference": float(differences.mean()),
-            "difference_margin": margin(differences),
-            "change": float(differences.mean()) / base if base else None,
-            "p": p_values[arm],
-            "p_holm": adjusted[arm],
-            "significant": adjusted[arm] < LEVEL,
-        }
-    return figures
+    for label, experiment in others.items():
+        own, differences, base = estimates[label], by_user[label] - by_user[reference], estimates[reference].mean
+        own.difference, own.difference_margin = float(differences.mean()), margin(differences)
+        own.change = own.difference / base if base else None
+        own.p, own.p_holm, own.significant = p_values[experiment], adjusted[experiment], adjusted[experiment] < LEVEL
+    return estimates
 
 
-def _column(cell: Cell, metric: str) -> Values:
-    with reading(cell.users):
-        return np.asarray(pq.ParquetFile(cell.users).read([metric])[metric])
+def _column(folder: SeedFolder, metric: str) -> Values:
+    with reading(folder.users):
+        return np.asarray(pq.ParquetFile(folder.users).read([metric])[metric])

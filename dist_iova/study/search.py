@@ -9,13 +9,13 @@ from pydantic import PositiveFloat, PositiveInt
 from dist_iova import models
 from dist_iova.config import Section, Seed
 from dist_iova.errors import InputError
-from dist_iova.study.spaces import SPACES, Range, Space
+from dist_iova.models.search_space import Range, Space
 
 USUAL_TRIALS = 20
 
 
 class Search(Section):
-    """It ends when either budget is spent."""
+    """A search, which ends when either budget is spent."""
 
     trials: PositiveInt | None = None
     minutes: PositiveFloat | None = None
@@ -27,14 +27,15 @@ class Search(Section):
         return self.trials or (math.inf if self.minutes else USUAL_TRIALS)
 
     def space_for(self, start: Mapping[str, Any], fixed: Collection[str]) -> Space:
-        """Checked against the settings of the model that `start` names."""
+        """Return what is searched, checked against the settings of the model that `start` names."""
         name = models.configure(start).model.name
-        if name not in SPACES and not self.space:
+        own = models.default_space(name)
+        if own is None and not self.space:
             raise InputError(f"The model {name} has no search space of its own. Give one with --space.")
         for key in self.space:
             if key in ("model.name", "train.metric", "train.seed", "train.validation_users"):
                 raise InputError(f"The search space has {key}, which all trials must share. Take it out.")
-        space = {key: among for key, among in (SPACES.get(name, {}) | self.space).items() if key not in fixed}
+        space = {key: among for key, among in ((own or {}) | self.space).items() if key not in fixed}
         for key, among in space.items():
             for value in (among.low, among.high) if isinstance(among, Range) else among:
                 models.configure({**start, key: value})

@@ -9,35 +9,32 @@ from dist_iova.errors import InputError
 from dist_iova.ingest.listing import listed
 from dist_iova.storage.files import Address, Location, fetched, locate, sha256
 from dist_iova.store.folder import Store
-from dist_iova.study.folder import StudyFolder, locked
-from dist_iova.study.plan import DataSet, digest
+from dist_iova.study.fingerprint import PREPARING, digest, package_digest
+from dist_iova.study.folder import StudyFolder, locked, resolved
+from dist_iova.study.plan import DataSet
 
 log = logging.getLogger(__name__)
 
 
 def store_for(name: str, data: DataSet, given: Address | None, home: Path, study: StudyFolder) -> Store:
-    """`given` is a log or a store in place of the plan's, whose own paths start from `home`."""
-
-    def beside_plan(address: str) -> Location:
-        place = locate(address)
-        return home / place if isinstance(place, Path) else place
-
+    """Open a data set's store. `given` is a log or a store in place of the plan's, whose paths start from `home`."""
     if given is not None and locate(given).is_dir() and (locate(given) / "store.json").is_file():
         return Store.open(given)
     if data.store:
-        return Store.open(beside_plan(data.store) if given is None else given)
-    logs = [locate(given)] if given is not None else [beside_plan(each) for each in data.log or ()]
-    tests = [beside_plan(each) for each in data.test or ()]
+        return Store.open(resolved(data.store, home) if given is None else given)
+    logs = [locate(given)] if given is not None else [resolved(each, home) for each in data.log or ()]
+    tests = [resolved(each, home) for each in data.test or ()]
     if not logs and not data.fetch:
         raise InputError(f"The study does not say where {name} is. Give its log or store with --data {name}=PATH.")
-    identity = list(_fingerprints(logs)) or data.fetch, list(_fingerprints(tests)), data.prepare
+    options = {"split": "per-user"} | data.prepare  # the published protocol, whether or not a log has times
+    identity = list(_fingerprints(logs)) or data.fetch, list(_fingerprints(tests)), options, package_digest(PREPARING)
     path = study.path / "data" / name / digest(identity)
     with locked(path.parent):
         if not path.exists():
             log.info("Preparing %s.", name)
             if not logs and data.fetch:
                 logs = [api.fetch(data.fetch)]
-            api.prepare(logs, path, test=tests or None, **data.prepare)
+            api.prepare(logs, path, test=tests or None, **options)
     return Store.open(path)
 
 

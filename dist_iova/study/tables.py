@@ -3,12 +3,15 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+from tabulate import tabulate
 
 from dist_iova.serving.output import spelt_for, write_tables
+from dist_iova.study.scores import Scores
 
 METHOD = (
     "Means are over test users and seeds. ± is half of the 95% interval over users, and sd the standard deviation of "
@@ -55,48 +58,30 @@ class Table:
         ]
 
     def as_text(self) -> str:
-        return "\n".join([self.title, *("  ".join(row).rstrip() for row in self._aligned(str))])
+        return f"{self.title}\n{self._drawn('plain', str)}"
 
     def as_markdown(self) -> str:
-        head, *body = self._aligned(lambda text: re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", text))
-        rule = [
-            "-" * (len(cell) - 1) + (":" if kind else "-")
-            for cell, kind in zip(head, self.columns.values(), strict=True)
-        ]
-        return "".join(f"| {' | '.join(row)} |\n" for row in (head, rule, *body))
+        return self._drawn("pipe", lambda text: re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", text)) + "\n"
 
     def as_latex(self) -> str:
-        """For the booktabs package."""
-        head, *body = (" & ".join(row) + r" \\" for row in self._aligned(_latex))
-        sides = "".join("r" if kind else "l" for kind in self.columns.values())
-        lines = (
-            rf"\begin{{tabular}}{{{sides}}}",
-            r"\toprule",
-            head,
-            r"\midrule",
-            *body,
-            r"\bottomrule",
-            r"\end{tabular}",
-        )
+        """Return a table for the booktabs package."""
+        # tabulate's own escapes leave out brackets, bars and ligatures, so its raw format is given ours.
+        lines = self._drawn("latex_raw", lambda text: re.sub("-(?=-)", "-{}", text.translate(_LATEX))).splitlines()
+        lines[1], lines[3], lines[-2] = r"\toprule", r"\midrule", r"\bottomrule"
         return "\n".join(lines) + "\n"
 
     def write_csv(self, path: Path) -> None:
-        """Numbers in full, and no marks."""
+        """Write the numbers in full, with no marks."""
         columns = {}
         for place, (heading, kind) in enumerate(self.columns.items()):
             values = [row[place] for row in self.rows]
             columns[heading] = pa.array(values) if kind else spelt_for(path, pa.array(values, pa.large_string()))[0][0]
         write_tables(path, [pa.table(columns)])
 
-    def _aligned(self, escape: Callable[[str], str]) -> list[list[str]]:
-        cells = [[escape(cell) for cell in row] for row in (self.columns, *self.cells())]
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        shapes = [f"{'>' if kind else '<'}{width}" for kind, width in zip(self.columns.values(), widths, strict=True)]
-        return [list(map(format, row, shapes)) for row in cells]
-
-
-def _latex(text: str) -> str:
-    return re.sub("-(?=-)", "-{}", text.translate(_LATEX))
+    def _drawn(self, style: str, escape: Callable[[str], str]) -> str:
+        head, *body = ([escape(cell) for cell in row] for row in (self.columns, *self.cells()))
+        sides = ["right" if kind else "left" for kind in self.columns.values()]
+        return tabulate(body, head, style, colalign=sides, disable_numparse=True)
 
 
 def _formatted(value: Any, kind: str) -> str:
@@ -107,14 +92,9 @@ def _formatted(value: Any, kind: str) -> str:
     return one_line(format(value, kind))
 
 
-def significance_table(title: str, scores: Sequence[dict[str, Any]], metric: str) -> Table:
+def significance_table(title: str, scores: Sequence[Scores], metric: str) -> Table:
     columns = {"model": TEXT, "seeds": "d", metric: ".4f", "±": ".4f", "sd": ".4f", "change": "+.1%", "p": P_VALUE}
-    keys = "mean", "margin", "seed_deviation", "change", "p_holm"
-    rows = [[row["label"], len(row["seeds"]), *map(row[metric].get, keys), verdict(row[metric])] for row in scores]
-    return Table(title, columns | {"verdict": TEXT}, rows)
-
-
-def verdict(figures: dict[str, Any]) -> str | None:
-    if "significant" not in figures:
-        return None
-    return "unclear" if not figures["significant"] else "better" if figures["difference"] > 0 else "worse"
+    values = attrgetter("mean", "margin", "seed_deviation", "change", "p_holm", "verdict")
+    return Table(
+        title, columns | {"verdict": TEXT}, [[row.label, len(row.seeds), *values(row[metric])] for row in scores]
+    )

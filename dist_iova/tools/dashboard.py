@@ -35,7 +35,7 @@ SECTIONS: dict[str, dict[str, list[str]]] = {
 
 
 def workspace(entity: str, project: str) -> Any:
-    """Built without a server."""
+    """Build the workspace, which needs no server."""
     from wandb_workspaces import workspaces
     from wandb_workspaces.reports.v2 import LinePlot
 

@@ -12,14 +12,15 @@ from dist_iova.cluster.workers import Count
 from dist_iova.preparing.synthetic import planted_tastes
 from dist_iova.runs.folder import RunFolder
 from dist_iova.storage.files import require_vacant
+from dist_iova.storage.output import locate_output
 
 USERS, ITEMS, DRAWS, TASTES, EPOCHS = 4_000, 2_000, 160_000, 20, 15
 LOG, DATA, LISTS = "events.csv", "data", "lists.csv"
 
 
 def run_demo(out: Path, workers: Count = 1) -> dict[str, float]:
-    """`out` becomes a run folder that also holds its log, its store and its lists. Returns the test metrics."""
-    require_vacant(out, folder=True)
+    """Make `out` a run folder that also holds its log, its store and its lists, and return the test metrics."""
+    require_vacant(locate_output(out), folder=True)  # `train` reserves it, and so refuses a second demo
     events = planted_tastes(USERS, ITEMS, DRAWS, TASTES).tocoo()
     log = {
         "user": [f"user-{user}-likes-genre{user % TASTES}" for user in events.row],

@@ -18,12 +18,14 @@ import dist_iova
 from dist_iova import cli
 from dist_iova.preparing.synthetic import planted_tastes
 from dist_iova.reporting import charts, maps
+from dist_iova.reporting.api import report
 from dist_iova.reporting.content import Chart
 from dist_iova.reporting.training import reading_of
 from dist_iova.runs.folder import RunFolder
-from dist_iova.study.interface import compare, report
+from dist_iova.storage.output import reserve_output
+from dist_iova.study.api import compare
 from dist_iova.study.tables import TEXT, Table
-from helpers import isolated
+from helpers import ROOT, isolated
 
 QUICK = {"train.epochs": 2, "train.batch_size": 60, "model.latent": 8, "model.discriminator_layers": [8]}
 MARKUP, MATHS, FORMULA = "</title><img id=planted src=x>", r"_$\nosuch$ 映画", "=1+1"
@@ -75,7 +77,7 @@ def sections_of(page):
     return re.findall("<h3>(.*)</h3>", page.read_text(encoding="utf-8"))
 
 
-def test_a_studys_report_has_every_section_and_the_studys_figures(home):
+def test_a_studys_report_has_every_section_and_the_studys_scores(home):
     assert sections_of(home / "report/index.html") == [
         *("Scores", "Convergence", "Ablation", "Latent size", "Cost per epoch", "Discriminator health"),
         *("Items and users", "Tuning", "Failed or not run"),
@@ -92,6 +94,19 @@ def test_a_studys_report_has_every_section_and_the_studys_figures(home):
     assert (float(health[0]["log users"]), len(health)) == (pytest.approx(math.log(120)), 3)
     tables = [{path.stem for path in home.glob(f"report/*.{kind}")} for kind in ("csv", "md", "tex")]
     assert tables[0] == tables[1] == tables[2]
+
+
+def test_a_released_studys_report_has_its_trials(tmp_path, monkeypatch):
+    monkeypatch.setattr(charts, "curves", lambda caption, *_, **__: Chart(caption, ""))
+    report(shutil.copytree(ROOT / "tests/stored/0.2/study", tmp_path / "study"), tmp_path / "report")
+    (row,) = rows_of(tmp_path / "report/shop-tuning.csv")
+    assert (row["model"], row["trials"], float(row["minutes"])) == ("EASE", "2", pytest.approx(1.00285 / 60, rel=1e-4))
+    assert "Failed or not run" not in sections_of(tmp_path / "report/index.html")
+
+
+def test_a_second_report_to_one_folder_is_refused(home, tmp_path):
+    with reserve_output(tmp_path / "out", folder=True), pytest.raises(dist_iova.InputError, match="another process"):
+        report(home / "study", tmp_path / "out")
 
 
 def test_labels_stay_text_in_the_charts(home):
@@ -118,10 +133,16 @@ def test_text_stays_text_in_markdown_and_latex():
     assert [re.sub(" +", " ", line) for line in table.as_markdown().splitlines()[2:3]] == [
         r"| \[x\](y)\|\<b\> \*z\* | -50.0% |"
     ]
-    assert [re.sub(" +", " ", line) for line in table.as_latex().splitlines()[4:6]] == [
+    assert [" ".join(line.split()) for line in table.as_latex().splitlines()[4:6]] == [
         r"{[}x{]}(y)\textbar{}\textless{}b\textgreater{} {*}z{*} & -50.0\% \\",
         r"\textbackslash{}input\{x\} \& 5\% \$\_\#\textasciitilde{}\textasciicircum{}-{}- & \\",
     ]
+
+
+def test_labels_that_look_like_numbers_are_written_as_they_are():
+    table = Table("", {"a": TEXT}, [["007"], ["1e3"], ["1.50"]])
+    for text in (table.as_text(), table.as_markdown(), table.as_latex()):
+        assert re.findall(r"\d[\d.e]*", text) == ["007", "1e3", "1.50"]
 
 
 def test_a_runs_report_has_evaluates_scores_and_a_bounded_map(run, tmp_path, monkeypatch):
@@ -177,7 +198,7 @@ def test_clusters_find_planted_groups_and_bear_vectors_that_are_all_alike():
 
 
 def test_the_discriminators_reading():
-    readings = [reading_of(*figures, bound=7) for figures in ((0.7, 5), (0.995, 30), (0.6, -1))]
+    readings = [reading_of(*values, bound=7) for values in ((0.7, 5), (0.995, 30), (0.6, -1))]
     assert readings == ["within bounds", "saturated, above log users", "below 0"]
 
 

@@ -1,6 +1,9 @@
+import importlib
 import json
 import shutil
+import sys
 import threading
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +18,12 @@ from dist_iova import api, cli
 from dist_iova.evaluation.significance import holm, margin, paired_p
 from dist_iova.preparing.synthetic import planted_tastes
 from dist_iova.runs.folder import RunFolder
+from dist_iova.study import fingerprint
+from dist_iova.study.api import compare
 from dist_iova.study.folder import locked
-from dist_iova.study.interface import compare
 from dist_iova.study.plan import NO_RANDOMNESS, read_plan, shipped_studies
-from helpers import course, distance, weights_of
+from dist_iova.tools.demo import run_demo
+from helpers import ROOT, course, distance, weights_of
 
 QUICK = {"train.epochs": 3, "train.batch_size": 60, "model.latent": 8, "model.discriminator_layers": [8]}
 IOVA, POP = {"label": "IOVA", "model": "iova", "settings": QUICK}, {"label": "Pop", "model": "pop"}
@@ -60,7 +65,7 @@ def users_of(run):
     return pq.read_table(Path(run).parent / "users.parquet")
 
 
-def test_holm_the_interval_and_the_test_against_worked_figures():
+def test_holm_the_interval_and_the_test_against_worked_values():
     assert holm([0.01, 0.04, 0.03, 0.005]) == pytest.approx([0.03, 0.06, 0.06, 0.02])
     assert (holm([0.9, 0.8]), holm([])) == ([1, 1], [])
     values = np.array([1.0, 2, 3, 4, 5])
@@ -69,8 +74,8 @@ def test_holm_the_interval_and_the_test_against_worked_figures():
     assert (paired_p(values, values), paired_p(values[:1], values[1:2]), margin(values[:1])) == (1, 1, None)
 
 
-def test_the_users_metrics_average_to_evaluates_and_give_the_figures(plan, tmp_path):
-    write_log(tmp_path / "test.csv", seed=1, more="stranger,i1\n05,novelty\n")
+def test_the_users_metrics_average_to_evaluates_and_give_the_estimates(plan, tmp_path):
+    write_log(tmp_path / "test.csv", seed=1, more="newcomer,i1\n05,novelty\n")
     sweep = IOVA | {"label": "Size", "sweep": {"model.latent": [8]}}
     study = plan(IOVA, POP, EASE, sweep, seeds=[3, 4], data={"d": {"log": "log.csv", "test": "test.csv"}})
     iova, pop, ease, same = compare(study, tmp_path / "out")["scores"]
@@ -115,6 +120,96 @@ def test_only_what_is_missing_or_changed_is_run(plan, tmp_path, trained):
     assert trained() == [("pop", 0), ("pop", 0)]
 
 
+MINE = """
+from dist_iova import models
+
+from . import helper
+
+class Mine(models.MODELS["pop"]):
+    pass
+"""
+
+
+def test_a_change_to_a_users_model_or_what_it_imports_is_run_again(plan, tmp_path, trained, monkeypatch, caplog):
+    (package := tmp_path / "edited").mkdir()
+    (package / "model.py").write_text(MINE)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    study, out = plan({"label": "Mine", "model": "edited.model:Mine"}, POP), tmp_path / "out"
+
+    def compare_with(helper, reload=True):
+        (package / "helper.py").write_text(helper)
+        if reload:
+            importlib.reload(importlib.import_module("edited.helper"))
+        return compare(study, out)["scores"][0]["runs"], [name for name, _ in trained()]
+
+    first, _ = compare_with("SCALE = 1")
+    assert compare_with('"""A docstring."""\nSCALE = (1)  # and a comment') == (first, [])
+    assert compare_with("SCALE = 2", reload=False) == (first, [])  # the code that would train has not changed
+    assert "not reused" not in caplog.text
+    assert compare_with("SCALE = 2")[1] == ["edited.model:Mine"]
+    assert "On d, the code changed, so earlier results are not reused for: Mine." in caplog.text
+    assert compare_with("SCALE = 1") == (first, [])
+
+
+@pytest.mark.parametrize(
+    ("file", "changed"),
+    [
+        ("evaluation/metrics.py", {"ease", "iova", "iova-plus"}),
+        ("training/loop.py", {"ease", "iova", "iova-plus"}),
+        ("ops/cpu/head.py", {"ease", "iova", "iova-plus"}),
+        ("models/vae.py", {"iova", "iova-plus"}),
+        ("models/neighbourhood/ease.py", {"ease"}),
+        ("training/monitoring/tracking.py", set()),
+    ],
+)
+def test_a_change_to_the_package_renames_the_experiments_that_use_it(file, changed, plan, monkeypatch):
+    study, home = read_plan(plan(*({"label": name, "model": name} for name in ("ease", "iova", "iova-plus"))))
+
+    def names(edited):
+        monkeypatch.setattr(fingerprint, "_loaded", {})
+        monkeypatch.setattr(fingerprint, "_code", lambda path: path.read_text() + "edit = 1" * (path == edited))
+        monkeypatch.setattr("dist_iova.study.plan.package_digest", fingerprint.package_digest.__wrapped__)
+        return {label: each.stored("store").name for label, each in study.experiments("d", home).items()}
+
+    before, after = names(None), names(ROOT / "dist_iova" / file)
+    assert {label for label in before if before[label] != after[label]} == changed
+
+
+def test_a_released_study_is_run_again_and_its_results_can_still_be_reported(tmp_path, trained, caplog):
+    out = shutil.copytree(ROOT / "tests/stored/0.2/study", tmp_path / "out")
+    before = {path: path.read_bytes() for path in out.glob("*/**/*") if path.is_file()}
+    tree = {"data": {"shop": {"store": str(next(out.glob("data/shop/*")))}}, "models": [EASE]}
+    (tmp_path / "study.yaml").write_text(yaml.safe_dump(tree))
+    compare(tmp_path / "study.yaml", out)
+    assert (trained(), "the code changed" in caplog.text) == ([("ease", 0)], True)
+    assert before == {path: path.read_bytes() for path in before}
+    (kept,) = out.glob("study-*.json")
+    assert str(kept) in caplog.text
+    assert "0.3859" in dist_iova.report(kept, tmp_path / "report").read_text(encoding="utf-8")
+
+
+def test_a_study_that_names_no_split_splits_a_log_with_times_per_user(plan, tmp_path):
+    _, *rows = (tmp_path / "log.csv").read_text().splitlines()
+    timed = (f"{row},{1_700_000_000 + 3600 * (7 * place % len(rows))}\n" for place, row in enumerate(rows))
+    (tmp_path / "log.csv").write_text("user,item,timestamp\n" + "".join(timed))
+    compare(plan(POP), tmp_path / "out")
+    assert json.loads((tmp_path / "out/study.json").read_text())["data"]["d"]["summary"]["split"] == "per-user"
+
+
+def test_a_relative_output_is_refused_in_a_ray_job(plan, store, run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")
+    for command in (
+        partial(compare, plan(POP)),
+        partial(dist_iova.tune, store),
+        partial(dist_iova.report, run),
+        run_demo,
+    ):
+        with pytest.raises(dist_iova.InputError, match="relative path"):
+            command(Path("out"))
+
+
 def test_a_store_made_again_at_the_same_path_is_not_taken_for_the_old_one(plan, tmp_path):
     study, means = plan(POP, data={"d": {"store": "store"}}), []
     for seed in (0, 1):
@@ -124,7 +219,7 @@ def test_a_store_made_again_at_the_same_path_is_not_taken_for_the_old_one(plan, 
     assert means[0] != means[1]
 
 
-def test_a_cell_that_was_cut_short_goes_on_to_the_same_result(plan, tmp_path, monkeypatch):
+def test_a_run_that_was_cut_short_goes_on_to_the_same_result(plan, tmp_path, monkeypatch):
     def dying(run, record, append=RunFolder.append_metrics):
         if record["epoch"] == 3:
             raise KeyboardInterrupt
@@ -141,7 +236,7 @@ def test_a_cell_that_was_cut_short_goes_on_to_the_same_result(plan, tmp_path, mo
 def test_tuning_is_done_once_for_all_seeds(plan, tmp_path):
     entry = IOVA | {"tune": {"trials": 2, "space": {"model.optimizer.learning_rate": [0.05]}}}
     compare(plan(entry), tmp_path / "out")
-    (journal,) = tmp_path.glob("out/cells/d/*/trials.json")
+    (journal,) = tmp_path.glob("out/cells/d/*/trials.log")
     trials = journal.read_bytes()
     runs = compare(plan(entry, seeds=[0, 1]), tmp_path / "out")["scores"][0]["runs"]
     chosen = [RunFolder.open(run).config.model.model_dump() for run in runs]
@@ -149,7 +244,7 @@ def test_tuning_is_done_once_for_all_seeds(plan, tmp_path):
     assert [(model["optimizer"]["learning_rate"], model["latent"]) for model in chosen] == [(0.05, 8)] * 2
 
 
-def test_a_cell_that_another_process_has_is_left_for_last(plan, tmp_path, trained):
+def test_a_run_that_another_process_has_is_left_for_last(plan, tmp_path, trained):
     taken = Path(compare(plan(POP), tmp_path / "out")["scores"][0]["runs"][0]).parent
     (taken / "result.json").rename(tmp_path / "result.json")
     trained()
@@ -235,4 +330,4 @@ def test_the_documented_study_and_the_shipped_ones_are_valid(tmp_path):
     (tmp_path / "study.yaml").write_text("title:" + page.partition("```yaml\ntitle:")[2].partition("```")[0])
     for name in (tmp_path / "study.yaml", *shipped_studies()):
         plan, home = read_plan(name)
-        assert all(plan.arms(data, home) for data in plan.data)
+        assert all(plan.experiments(data, home) for data in plan.data)

@@ -4,7 +4,7 @@ import sys
 import pytest
 import yaml
 
-from dist_iova.study.interface import compare
+from dist_iova.study.api import compare
 from helpers import isolated
 
 
@@ -22,7 +22,7 @@ def test_two_ray_workers_give_one_processs_results(store, tmp_path):
     assert done.returncode == 1, done.stderr
     assert ": training" not in done.stderr  # as this process would have said, had it done the work
     spread, alone = json.loads(done.stdout), compare(study, tmp_path / "alone")
-    assert [(cell["label"], "Training needs" in cell["problem"]) for cell in spread["missing"]] == [("Huge", True)]
+    assert [(run["label"], "Training needs" in run["problem"]) for run in spread["missing"]] == [("Huge", True)]
     assert len(spread["scores"]) == 2
     for found, wanted in zip(spread["scores"], alone["scores"], strict=True):
         assert found["ndcg@10"] == pytest.approx(wanted["ndcg@10"])

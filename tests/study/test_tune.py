@@ -6,10 +6,11 @@ import yaml
 import dist_iova
 from dist_iova import models
 from dist_iova.preparing.synthetic import planted_tastes
-from dist_iova.study.interface import tune
+from dist_iova.storage.output import reserve_output
+from dist_iova.study.api import tune
 from dist_iova.study.search import Search
-from dist_iova.study.spaces import SPACES
 from dist_iova.study.tuning import Tuner
+from dist_iova.training.loop import Trainer
 
 QUICK = {"train.epochs": 4, "train.batch_size": 60, "model.latent": 8, "model.discriminator_layers": [8]}
 LOG = planted_tastes(120, 60, 2000, tastes=3)
@@ -21,16 +22,16 @@ def data(tmp_path_factory):
     return dist_iova.prepare(LOG, tmp_path_factory.mktemp("data"))
 
 
-def trials_of(store, start=QUICK, journal=None, **search):
-    tuner = Tuner(store, start, start, Search(**search))
-    tuner.run(journal)
+def trials_of(store, start=QUICK, folder=None, **search):
+    tuner = Tuner(store, start, start, Search(**search), folder)
+    tuner.run()
     return [(trial.settings, trial.state, trial.scores) for trial in tuner.trials]
 
 
 @pytest.mark.parametrize("name", models.MODELS)
 def test_each_model_has_a_valid_space_or_nothing_to_tune(name):
     has_settings = set(models.MODELS[name].Settings.model_fields) != {"name"}
-    assert name in SPACES
+    assert models.default_space(name) is not None
     assert bool(Search().space_for({"model.name": name}, ())) == has_settings
 
 
@@ -65,18 +66,25 @@ def test_the_test_split_decides_nothing_and_the_seed_does(tmp_path):
     assert first == second != trials_of(stores[0], {"model.name": "ease"}, trials=3, seed=1)
 
 
-def test_a_resumed_search_is_the_unbroken_one(data, tmp_path):
-    ease, journal = {"model.name": "ease"}, tmp_path / "trials.json"
-    trials_of(data, ease, journal, trials=4)
-    whole = trials_of(data, ease, trials=8)
-    assert trials_of(data, ease, journal, trials=8) == whole
-    assert len({str(settings) for settings, *_ in whole}) == 8
+def test_a_search_that_was_stopped_or_killed_in_a_trial_goes_on_as_the_unbroken_one(data, tmp_path, monkeypatch):
+    def killed(*_):
+        raise KeyboardInterrupt
+
+    ease = {"model.name": "ease"}
+    for count in (4, 7):  # the first trial is killed, and then the fifth
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Trainer, "fit_in_memory", killed)
+            trials_of(data, ease, tmp_path, trials=count)
+        trials_of(data, ease, tmp_path, trials=count)
+    whole = trials_of(data, ease, trials=9)
+    assert trials_of(data, ease, tmp_path, trials=9) == whole
+    assert len({str(settings) for settings, *_ in whole}) == 9
 
 
 def test_hopeless_trials_are_pruned_and_diverged_ones_passed_over(data, tmp_path):
     start = QUICK | {"model.name": "iova", "model.beta": 0.1, "model.dropout": 0.1, "train.epochs": 8}
     for count, rate in enumerate((0.03, 1e30, 0.03, 1e-9), 2):
-        trials = trials_of(data, start, tmp_path / "trials.json", trials=count, space={RATE: [rate]})
+        trials = trials_of(data, start, tmp_path, trials=count, space={RATE: [rate]})
     assert [state for _, state, _ in trials] == ["complete", "complete", "failed", "complete", "pruned"]
     assert [len(scores) for *_, scores in trials] == [8, 8, 0, 8, 4]
 
@@ -112,5 +120,10 @@ def test_no_recipe_is_overwritten_and_validation_is_needed(data, tmp_path):
     (tmp_path / "mine.yaml").write_text("mine")
     with pytest.raises(dist_iova.InputError, match="already exists"):
         tune(data, tmp_path / "mine.yaml", model="pop")
+    with (
+        reserve_output(tmp_path / "busy.yaml", folder=False),
+        pytest.raises(dist_iova.InputError, match="another process"),
+    ):
+        tune(data, tmp_path / "busy.yaml", model="pop")
     with pytest.raises(dist_iova.InputError, match="no validation events"):
         tune(dist_iova.prepare(LOG, tmp_path / "all", split="none"), tmp_path / "recipe.yaml", model="pop")

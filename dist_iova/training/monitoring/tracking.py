@@ -1,10 +1,12 @@
 """Mirrors a run's metrics to Weights & Biases. `metrics.jsonl` is the record, so nothing here may end a run."""
 
 import logging
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from dist_iova.config import TrackingSettings
+from dist_iova.evaluation.metrics import higher_is_better
 from dist_iova.storage.files import Location
 from dist_iova.training.events import EpochEnded, Event, Started
 
@@ -18,7 +20,7 @@ class WandbMirror:
         self._settings, self._folder = settings, folder
         self._enabled = settings.wandb != "disabled"
         self._run: Any = None
-        self._last_epoch = 0.0
+        self._last_epoch, self._defined = 0.0, {"epoch"}
 
     def __call__(self, event: Event) -> None:
         if not self._enabled:
@@ -28,8 +30,7 @@ class WandbMirror:
             if isinstance(event, Started) and self._run is None:
                 self._start(event)
             elif isinstance(event, EpochEnded) and event.record["epoch"] > self._last_epoch:
-                self._last_epoch = event.record["epoch"]
-                self._run.log(event.record)
+                self._log(event)
         except Exception as error:
             self._enabled = False
             log.warning("W&B failed (%s). Training goes on, and metrics.jsonl has every epoch.", error)
@@ -44,8 +45,8 @@ class WandbMirror:
                 "No W&B key was found, so the run is kept offline. Set WANDB_API_KEY, or `wandb sync` it later."
             )
             mode = "offline"
-        self._run = wandb.init(
-            mode=mode,
+        init = partial(
+            wandb.init,
             project=self._settings.project,
             entity=self._settings.entity,
             name=self._folder.name,
@@ -63,8 +64,23 @@ class WandbMirror:
                 x_transaction_log_flush_interval=0.5,  # or a killed process loses its last 15 seconds
             ),
         )
-        self._run.define_metric("*", step_metric="epoch")
-        self._run.define_metric("validation/*", step_metric="epoch", summary="max")
+        try:
+            self._run = init(mode=mode)
+        except Exception as error:
+            if mode == "offline":
+                raise
+            log.warning("W&B could not start online (%s), so the run is kept offline. `wandb sync` sends it.", error)
+            self._run = init(mode="offline", id=f"{event.run_id}-offline")  # the failed start still holds its id
+
+    def _log(self, event: EpochEnded) -> None:
+        # Key by key, because W&B does not prefer the narrower of two patterns that match.
+        for key in event.record.keys() - self._defined:
+            best = "max" if higher_is_better(key) else "min"
+            self._run.define_metric(key, step_metric="epoch", summary=best if key.startswith("validation/") else None)
+            self._defined.add(key)
+        self._last_epoch = event.record["epoch"]
+        self._run.log(event.record)
+        self._run.summary["best_epoch"] = event.best_epoch
 
     def __enter__(self) -> Self:
         return self
