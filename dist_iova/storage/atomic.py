@@ -31,13 +31,14 @@ def require_vacant(path: Location, *, folder: bool) -> None:
 @contextmanager
 def scratch_beside(path: Location) -> Iterator[Location]:
     """Yield a hidden folder on the same disk or bucket as `path`, and remove it afterwards."""
-    scratch = hidden_beside(path.resolve(), f".{uuid.uuid4().hex[:8]}.partial")
+    scratch = _scratch_name(path)
     with writing(path):
         (scratch / "mark").write_bytes(b"") if isinstance(scratch, Remote) else scratch.mkdir(parents=True)
     try:
         yield scratch
     finally:
-        remove(scratch)
+        with suppress(DistIovaError):  # the next command sweeps it
+            remove(scratch)
 
 
 def scratch_owner(entry: Location) -> str | None:
@@ -99,17 +100,20 @@ def append(path: Location, content: bytes) -> None:
 
 def _fill(folder: Location, files: list[Path]) -> None:
     """Move files in one by one, under a journal by which a later command can clear up after a kill."""
-    with scratch_beside(folder / "draft") as scratch:
+    scratch = _scratch_name(folder / "draft")
+    try:
         with staged(scratch / _JOURNAL) as journal:
             journal.write_text(json.dumps([file.name for file in files]))
-        try:
-            for file in files:
-                _move(file, folder / file.name)
-        except BaseException:
-            with suppress(OSError, DistIovaError):
-                for published in half_published(scratch):
-                    remove(published)
-            raise
+        for file in files:
+            _move(file, folder / file.name)
+    finally:
+        with suppress(OSError, DistIovaError):
+            for entry in (*half_published(scratch), scratch):
+                remove(entry)
+
+
+def _scratch_name(path: Location) -> Location:
+    return hidden_beside(path.resolve(), f".{uuid.uuid4().hex[:8]}.partial")
 
 
 @contextmanager

@@ -25,8 +25,10 @@ def locate(address: Address) -> Location:
     return Remote.parse(text) if "://" in text else Path(text).expanduser()
 
 
-def entries(folder: Location) -> list[Location]:
-    return sorted(folder.iterdir(), key=lambda entry: entry.name) if folder.is_dir() else []
+def entries(folder: Location, prefix: str = "") -> list[Location]:
+    """Return what is in `folder` and has a name that begins with `prefix`, in order."""
+    found = folder.iterdir(prefix) if isinstance(folder, Remote) else folder.iterdir() if folder.is_dir() else ()
+    return sorted((entry for entry in found if entry.name.startswith(prefix)), key=lambda entry: entry.name)
 
 
 def remove(path: Location) -> None:

@@ -52,15 +52,19 @@ def reserve_output(address: Address, *, folder: bool, overwrite: bool = False) -
         try:
             yield path
         finally:
-            with suppress(OSError, DistIovaError):
-                _sweep(path)
+            _sweep(path)
 
 
-def _scratch_in(folder: Location) -> list[Location]:
-    return list(filter(scratch_owner, entries(folder)))
+def _scratch_in(folder: Location, prefix: str = ".") -> list[Location]:
+    return list(filter(scratch_owner, entries(folder, prefix)))
 
 
 def _sweep(path: Location) -> None:
-    beside = [entry for entry in _scratch_in(path.parent) if hidden_beside(path, "").name == f".{scratch_owner(entry)}"]
-    for scratch in (*beside, *_scratch_in(path)):
-        remove(scratch)
+    """Remove the scratch in and beside `path`, as far as this user may list and remove it."""
+    hidden = hidden_beside(path, "").name
+    with suppress(OSError, DistIovaError):
+        for scratch in _scratch_in(path):
+            remove(scratch)
+        for scratch in _scratch_in(path.parent, hidden):
+            if f".{scratch_owner(scratch)}" == hidden:
+                remove(scratch)

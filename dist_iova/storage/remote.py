@@ -3,32 +3,15 @@
 from __future__ import annotations
 
 import re
-import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from functools import cache
-from itertools import takewhile
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
+from typing import Any
 
-from dist_iova.errors import DistIovaError, InputError
-
-T = TypeVar("T")
-
-RETRY_SECONDS = 1, 2, 4, 8, 15, 30, 30, 30
-_answered: set[int] = set()  # file systems, which are never freed
-
-
-@cache
-def _file_system(bucket: str, options: str) -> Any:
-    from pyarrow import fs
-
-    try:
-        return fs.FileSystem.from_uri(f"s3://{bucket}{options}")[0]
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot reach s3://{bucket}: {error}. Check the bucket and AWS_ENDPOINT_URL.") from None
+from dist_iova.errors import InputError
+from dist_iova.storage.s3 import connect
 
 
 def _fits(parts: tuple[str, ...], pattern: tuple[str, ...]) -> bool:
@@ -65,7 +48,7 @@ class Remote:
 
     @property
     def parent(self) -> Remote:
-        return replace(self, key=self.key.parent)
+        return replace(self, key=self.key.parent) if self._object else self
 
     @property
     def name(self) -> str:
@@ -82,83 +65,64 @@ class Remote:
         return self.is_file() or self.is_dir()
 
     def is_file(self) -> bool:
-        return self._kind() == "File"
+        with suppress(FileNotFoundError):
+            return bool(self._object and self._request("read", lambda s3, at: s3.head_object(**at)))
+        return False
 
     def is_dir(self) -> bool:
-        return self._kind() == "Directory"
+        return bool(self._keys(limit=1))
 
-    def iterdir(self) -> Iterator[Remote]:
-        """Without empty folders, which some servers go on listing for a while after they are removed."""
-        return (self / name for name in {file.key.relative_to(self.key).parts[0] for file in self.files()})
+    def iterdir(self, prefix: str = "") -> Iterator[Remote]:
+        """Yield the files, and the folders that hold any, whose names begin with `prefix`."""
+        return (self / name for name in {file.key.relative_to(self.key).parts[0] for file in self.files(prefix)})
 
-    def files(self) -> list[Remote]:
-        """At any depth."""
-        from pyarrow.fs import FileSelector
-
-        selector = FileSelector(str(self.key), allow_not_found=True, recursive=True)
-        below = self._ask(lambda system: system.get_file_info(selector))
-        return [replace(self, key=PurePosixPath(entry.path)) for entry in below if entry.is_file]
+    def files(self, prefix: str = "") -> list[Remote]:
+        """Return the files at any depth whose keys go on with `prefix`."""
+        bucket = self.key.parts[0]
+        return [replace(self, key=PurePosixPath(bucket, key)) for key in self._keys(prefix) if not key.endswith("/")]
 
     def matches(self) -> set[Remote]:
-        """The files and folders that this key matches as a glob. `?` is no wildcard: it begins the options."""
-        bucket, *pattern = self.key.parts
-        fixed = list(takewhile(lambda part: not re.search(r"[*\[]", part), pattern))
-        if fixed == pattern:
-            return set()
-        files = replace(self, key=PurePosixPath(bucket, *fixed)).files()
+        """Return the files and folders that this key matches as a glob. `?` is no wildcard: it begins the options."""
+        fixed, *wild = re.split(r"[*\[]", self._object)
+        files = replace(self, key=PurePosixPath(self.key.parts[0])).files(fixed) if wild else []
         keys = {key for file in files for key in (file.key, *file.key.parents)}
         return {replace(self, key=key) for key in keys if _fits(key.parts, self.key.parts)}
 
     def read_bytes(self) -> bytes:
-        def read(system: Any) -> bytes:
-            with system.open_input_stream(str(self.key), compression=None) as stream:
-                return bytes(stream.read())
-
-        return self._ask(read)
+        return self._request("read", lambda s3, at: bytes(s3.get_object(**at)["Body"].read()))
 
     def write_bytes(self, content: bytes) -> None:
-        def write(system: Any) -> None:
-            with system.open_output_stream(str(self.key), compression=None) as stream:
-                stream.write(content)
-
-        self._ask(write)
+        self._request("write", lambda s3, at: s3.put_object(Body=content, **at))
 
     def upload(self, file: Path) -> None:
-        from pyarrow.fs import LocalFileSystem, copy_files
-
-        self._ask(lambda system: copy_files(str(file), str(self.key), LocalFileSystem(), system))
+        """Copy `file` here, streamed in parallel parts. The object appears only once all of them are accepted."""
+        self._request("write", lambda s3, at: s3.upload_file(str(file), **at))
 
     def download(self, file: Path) -> None:
-        from pyarrow.fs import LocalFileSystem, copy_files
-
-        self._ask(lambda system: copy_files(str(self.key), str(file), system, LocalFileSystem()))
+        self._request("read", lambda s3, at: s3.download_file(Filename=str(file), **at))
 
     def remove(self) -> None:
-        if (kind := self._kind()) != "NotFound":
+        for key in [self._object] if self.is_file() else self._keys():
             with suppress(FileNotFoundError):
-                self._ask(lambda system: (system.delete_file if kind == "File" else system.delete_dir)(str(self.key)))
+                self._request("remove", lambda s3, at: s3.delete_object(**at), key)
 
-    def _kind(self) -> str:
-        return str(self._ask(lambda system: system.get_file_info(str(self.key))).type.name)
+    @property
+    def _object(self) -> str:
+        return "/".join(self.key.parts[1:])
 
-    def _ask(self, request: Callable[[Any], T]) -> T:
-        """A server that has answered before is given time to come back. One that never has is a wrong setting."""
-        system, waits = _file_system(self.key.parts[0], self.options), iter(RETRY_SECONDS)
-        while True:
-            try:
-                answer = request(system)
-            except OSError as error:
-                if error.errno or isinstance(error, FileNotFoundError):  # no such object, or the local disk's fault
-                    raise
-                if id(system) not in _answered or "ACCESS_DENIED" in str(error):
-                    raise InputError(
-                        f"Cannot reach {self}: {error}. Check the credentials and AWS_ENDPOINT_URL."
-                    ) from None
-                if (wait := next(waits, None)) is None:
-                    raise DistIovaError(
-                        f"{self} has been out of reach for {sum(RETRY_SECONDS):.0f} s: {error}"
-                    ) from None
-                time.sleep(wait)
-            else:
-                _answered.add(id(system))
-                return answer
+    def _keys(self, prefix: str = "", limit: int | None = None) -> list[str]:
+        """Return the keys below this one, with the folder markers that some tools write."""
+
+        def listing(s3: Any, at: dict[str, str]) -> list[str]:
+            pages = s3.get_paginator("list_objects_v2").paginate(
+                Bucket=at["Bucket"],
+                Prefix=f"{self._object}/".lstrip("/") + prefix,
+                PaginationConfig={"MaxItems": limit},  # SeaweedFS may end a listing early if its pages are tiny
+            )
+            return [entry["Key"] for page in pages for entry in page.get("Contents", ())]
+
+        return self._request("list", listing)
+
+    def _request[T](self, verb: str, call: Callable[[Any, dict[str, str]], T], key: str | None = None) -> T:
+        at = {"Bucket": self.key.parts[0], "Key": key or self._object}
+        return connect(self.options).request(f"{verb} {self}", lambda s3: call(s3, at))

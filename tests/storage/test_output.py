@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from storage.fake_s3 import s3  # noqa: F401
 
 from dist_iova import InputError
 from dist_iova.runs.lock import lock_run
@@ -14,15 +15,15 @@ from dist_iova.storage.files import entries, scratch_beside, staged, staged_fold
 from dist_iova.storage.output import reserve_output
 
 
-@pytest.fixture(params=["disk", "disk without flock"])
+@pytest.fixture(params=["disk", "disk without flock", "s3"])
 def place(request, tmp_path, monkeypatch):
     def unsupported(*arguments):
         raise OSError(errno.ENOSYS, "Function not implemented")
 
-    monkeypatch.setattr(locks, "RENEWAL_SECONDS", 0.04)
+    monkeypatch.setattr(locks, "RENEWAL_SECONDS", 0.1)
     if request.param == "disk without flock":
         monkeypatch.setattr(fcntl, "flock", unsupported)
-    return tmp_path
+    return request.getfixturevalue("s3").root if request.param == "s3" else tmp_path
 
 
 def names(folder):

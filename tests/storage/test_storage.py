@@ -2,14 +2,11 @@ import os
 import shutil
 import sys
 from pathlib import Path
-from unittest.mock import Mock
 
 import pytest
-from pyarrow.fs import FileType
 
 import dist_iova
 from dist_iova.preparing.synthetic import planted_tastes
-from dist_iova.storage import remote
 from dist_iova.storage.files import locate
 from helpers import ROOT, isolated
 
@@ -26,20 +23,6 @@ def test_an_address_keeps_its_options_and_survives_pathlib():
     assert str(place) == "s3://bucket/runs/a?endpoint_override=http://store:9000"
     assert locate(str(place)) == place
     assert locate(Path("s3://bucket/run")) == locate("s3://bucket/run")
-
-
-def test_a_server_that_has_answered_is_waited_for(monkeypatch):
-    down, file = OSError("AWS Error NETWORK_CONNECTION"), Mock(type=FileType.File)
-    server = Mock(get_file_info=Mock(side_effect=[down, file, down, down, file, down, down, down]))
-    monkeypatch.setattr(remote, "_file_system", lambda *address: server)
-    monkeypatch.setattr(remote, "RETRY_SECONDS", (0, 0))
-    monkeypatch.setattr(remote, "_answered", set())
-    place = locate("s3://bucket/run")
-    with pytest.raises(dist_iova.InputError, match="Check the credentials"):
-        place.is_file()
-    assert [place.is_file(), place.is_file()] == [True, True]
-    with pytest.raises(dist_iova.DistIovaError, match="out of reach"):
-        place.is_file()
 
 
 def test_a_worker_refuses_another_store_at_the_same_path(tmp_path):
