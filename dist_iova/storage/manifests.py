@@ -28,6 +28,6 @@ def read_manifest(folder: Location, kind: str, version: int, maker: str) -> dict
     with reading(path):
         fields: dict[str, Any] = json.loads(path.read_bytes())
         found = fields.pop("version")
-    if found != version:
-        raise InputError(f"{path} has format version {found}; this release reads version {version}. Upgrade dist_iova.")
+    if found not in range(1, version + 1):
+        raise InputError(f"{path} has format version {found}; this release reads up to {version}. Upgrade dist_iova.")
     return fields
