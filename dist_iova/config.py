@@ -4,7 +4,7 @@ import difflib
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import yaml
 from pydantic import (
@@ -33,6 +33,10 @@ _METRIC = rf"^(auto|rmse|(ndcg|recall|capped_recall|precision)@({'|'.join(map(st
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
+    def filled(self, **values: Any) -> Self:
+        """Return a copy in which each of those settings that is `auto` has the value given."""
+        return self.model_copy(update={name: value for name, value in values.items() if getattr(self, name) == "auto"})
+
 
 class OptimizerSettings(Section):
     name: Literal["adam", "sgd"] = "adam"
@@ -41,8 +45,39 @@ class OptimizerSettings(Section):
     weight_decay: NonNegativeFloat = 0.0
 
 
+class Statistics(NamedTuple):
+    """The counts of a store, which are all that an `auto` setting may depend on."""
+
+    users: int
+    training_users: int  # those that are not held out
+    items: int
+    events: int  # that are trained on
+
+    @property
+    def density(self) -> float:
+        return self.events / (self.training_users * self.items)
+
+
+class TrainingDefaults(NamedTuple):
+    """What `auto` means in the `train` settings of one model. None leaves the usual rule."""
+
+    epochs: int | None = None
+    patience: int | None = None
+    batch_size: int | None = None
+    batches: int = 32  # in an epoch, which the usual batch size aims at
+    metric: str = "ndcg@10"
+    head: Literal["exact", "sampled"] = "exact"
+
+
 class ModelSettings(Section):
     name: str
+
+    def resolved(self, data: Statistics) -> Self:
+        """Return these settings with a value for each `auto`, but for those that validation chooses."""
+        return self
+
+    def training_defaults(self, data: Statistics) -> TrainingDefaults:
+        return TrainingDefaults()
 
 
 class TrainSettings(Section):
@@ -50,7 +85,7 @@ class TrainSettings(Section):
     batch_size: PositiveInt | Auto = "auto"
     patience: PositiveInt | Auto = "auto"
     metric: Annotated[str, Field(pattern=_METRIC)] = "auto"
-    validation_users: PositiveInt = 20_000
+    validation_users: PositiveInt | Auto = "auto"
     seed: Seed = 0
     device: Device = "auto"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
@@ -77,10 +112,6 @@ class TrackingSettings(Section):
     entity: str | None = None
 
 
-M = TypeVar("M", bound=ModelSettings)
-S = TypeVar("S", bound=Section)
-
-
 class Config[M: ModelSettings](Section):
     model: M
     train: TrainSettings = TrainSettings()
@@ -98,23 +129,28 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield f"{prefix}{key}", value
 
 
+def nest(dotted: Mapping[str, Any]) -> dict[str, Any]:
+    """Return dotted keys as nested settings."""
+    tree: dict[str, Any] = {}
+    for key, value in dotted.items():
+        *sections, name = key.split(".")
+        node = tree
+        for section in sections:
+            node = node.setdefault(section, {})
+        node[name] = value
+    return tree
+
+
 def override[S: Section](defaults: S, changes: Mapping[str, Any]) -> S:
-    """`defaults` with `changes` (dotted or nested keys) applied and checked."""
-    tree = defaults.model_dump()
-    known = [key for key, _ in flatten(tree)]
-    given = dict(flatten(changes))
+    """Return `defaults` with `changes` (dotted or nested keys) applied and checked."""
+    known, given = dict(flatten(defaults.model_dump())), dict(flatten(changes))
     for key, value in given.items():
         if key not in known:
             nearest = difflib.get_close_matches(key, known, n=1, cutoff=0.7)
             fix = f"Did you mean {nearest[0]}?" if nearest else f"The settings are: {', '.join(known)}."
             raise InputError(f"Unknown setting {key} (given as {value!r}). {fix}")
-        *sections, name = key.split(".")
-        node = tree
-        for section in sections:
-            node = node[section]
-        node[name] = value
     try:
-        return type(defaults).model_validate(tree)
+        return type(defaults).model_validate(nest(known | given))
     except ValidationError as error:
         problems = {".".join(map(str, problem["loc"])) + ".": problem["msg"] for problem in error.errors()}
         key = next(key for key in given if any(place.startswith(key + ".") for place in problems))

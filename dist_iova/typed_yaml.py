@@ -4,11 +4,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from dist_iova.config import S
+from dist_iova.config import Section
 from dist_iova.errors import InputError
 
 
-def checked(kind: type[S], tree: Any, source: object, manual: str = "docs/study.md") -> S:
+def checked[S: Section](kind: type[S], tree: Any, source: object, manual: str = "docs/study.md") -> S:
     try:
         return kind.model_validate(tree)
     except ValidationError as error:

@@ -30,37 +30,49 @@ def train(
     resume: bool = False,
     warm_start: Address | None = None,
     refit: bool = False,
+    unfinished: bool = False,
     quiet: bool = False,
 ) -> RunFolder:
     """Train on a store into the run folder `out`.
 
     `config` is a YAML file or a shipped recipe's name; `settings`, such as `{"train.epochs": 50}`, override it.
     `workers` is a number, or an elastic range such as `(2, 8)`. With `resume`, a run that is in `out` goes on.
-    `warm_start` is an earlier run to start from. `refit` adds weights that are trained on the held-out events too.
+    `warm_start` is an earlier run to start from, which must be finished unless `unfinished` is given.
+    `refit` adds weights that are trained on the held-out events too.
     SIGTERM and Ctrl-C take effect once a checkpoint is saved.
     """
-    from dist_iova.cluster.training import supervise
+    from dist_iova.api.supervising import supervise
     from dist_iova.config import gather_changes
     from dist_iova.runs.folder import RunFolder
     from dist_iova.store.folder import Store
+    from dist_iova.training.request import TrainingRequest
 
     changes, folder = gather_changes(config, model, settings), locate(out)
     store, warm = Store.open(data).verified(), None if warm_start is None else locate(warm_start)
-    supervise(store, folder, changes, workers, resume=resume, quiet=quiet, warm=warm, refit=refit)
+    supervise(TrainingRequest(store, folder, changes, resume, warm, refit, unfinished), workers, quiet)
     return RunFolder.open(folder)
 
 
 def evaluate(
-    run: Address, *, data: Address | None = None, workers: Count = 1, device: str = "auto", layout: str = "auto"
+    run: Address,
+    *,
+    data: Address | None = None,
+    workers: Count = 1,
+    device: str = "auto",
+    layout: str = "auto",
+    unfinished: bool = False,
 ) -> dict[str, float]:
-    """Ranking metrics on the test split. `data` is where the run's store is now, if it has moved."""
+    """Ranking metrics on the test split. `data` is where the run's store is now, if it has moved.
+
+    A run that was stopped, or is still training, is refused unless `unfinished` is given.
+    """
     from dist_iova.cluster import launch
     from dist_iova.evaluation.ranking import score_test_split
     from dist_iova.runs.folder import RunFolder
     from dist_iova.serving.lists import check_layout, load_for_ranking
 
     check_layout(layout)
-    folder = RunFolder.open(run)
+    folder = RunFolder.open(run).require_finished(unfinished, with_refit=False)
     store = folder.training_store(data)
     store.require("test")
     if not folder.data.summary.test:

@@ -13,6 +13,7 @@ Workers = Annotated[
 ]
 Layout = Annotated[str, Option(help="auto, users (each worker holds the whole model) or items (a slice each).")]
 Device = Annotated[str, Option(help="auto, cpu or cuda.")]
+Unfinished = Annotated[bool, Option("--unfinished", help="Use a run that was stopped, or is still training.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Model = Annotated[
     str | None, Option(help="iova-plus (the default), iova, mult-vae, ease, wmf, ...; an unknown name lists them all.")

@@ -15,6 +15,7 @@ from dist_iova.cli.common import (
     Overrides,
     Recipe,
     Run,
+    Unfinished,
     Workers,
     show,
     show_metrics,
@@ -45,6 +46,9 @@ def train(
         str | None, Option(metavar="RUN", help="Start from this run's weights and settings, matched by id.")
     ] = None,
     refit: Annotated[bool, Option("--refit", help="Then train the weights to serve on all of the input.")] = False,
+    unfinished: Annotated[
+        bool, Option("--unfinished", help="Let --warm-start take a run that did not finish.")
+    ] = False,
 ) -> None:
     """Train a model, and keep the weights that validate best."""
     from dist_iova.config import parse_overrides
@@ -60,6 +64,7 @@ def train(
         resume=resume,
         warm_start=warm_start,
         refit=refit,
+        unfinished=unfinished,
     )
     records, metric, events = run.metrics(), run.config.train.metric, run.served.data.summary
     score = records[run.best_epoch - 1].get(f"validation/{metric}")
@@ -84,8 +89,9 @@ def evaluate(
     workers: Workers = "1",
     device: Device = "auto",
     layout: Layout = "auto",
+    unfinished: Unfinished = False,
     as_json: AsJson = False,
 ) -> None:
     """Score a run on its test split, ranking the whole catalogue."""
-    metrics = api.evaluate(run, data=data, workers=workers, device=device, layout=layout)
+    metrics = api.evaluate(run, data=data, workers=workers, device=device, layout=layout, unfinished=unfinished)
     show(metrics, as_json) if as_json else show_metrics(metrics)

@@ -1,12 +1,13 @@
 """Ranks the whole catalogue for each worker's share of the users, and scores the lists."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import pyarrow as pa
 import torch
 
 from dist_iova.evaluation.metrics import Tally
+from dist_iova.models.abilities import PredictsRatings
 from dist_iova.models.base import Model
 from dist_iova.ops.constraints import Constraints
 from dist_iova.ops.interface import Ranking
@@ -52,15 +53,22 @@ def tally_lists(
     unreachable: Users | None = None,
     *,
     by_user: bool = False,
+    after_round: Callable[[float], None] = lambda part: None,
 ) -> Tally:
-    """The model reads the training part, and every part before `held_out` is hidden from its lists."""
+    """The model reads the training part, and every part before `held_out` is hidden from its lists.
+
+    Every worker calls `after_round` equally often, with the part of the users that is done.
+    """
     tally = Tally(loader.matrix.items, group.device, kept=loader.matrix.users if by_user else 0)
     missed = None if unreachable is None else torch.from_numpy(unreachable).to(group.device)
-    for block, ranking in ranked_blocks(model, loader, users, TRAIN, Parts(0, held_out.start), tally.depth, group):
+    at_once = block_size(group.device, tally.depth) * group.replicas(model.catalogue.owners).size
+    rounds = ranked_blocks(model, loader, users, TRAIN, Parts(0, held_out.start), tally.depth, group)
+    for number, (block, ranking) in enumerate(rounds, 1):
         tally.add(ranking.items, block.rows(held_out), 0 if missed is None else missed[block.users])
-        if model.predicts_ratings:
+        if isinstance(model, PredictsRatings):
             row, item, ratings = block.rows(held_out).valued_entries()
-            tally.add_errors(model.predict(block.rows(TRAIN), row, item) - ratings)
+            tally.add_errors(model.predict_ratings(block.rows(TRAIN), row, item) - ratings)
+        after_round(min(number * at_once / len(users), 1))
     return tally
 
 

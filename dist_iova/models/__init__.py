@@ -79,8 +79,8 @@ def configure(changes: Mapping[str, Any]) -> Config:
 
 
 def build(config: Config, catalogue: Catalogue) -> Model:
-    """A model whose weights are yet to be initialised or loaded."""
+    """Return a model whose weights are yet to be initialised or loaded."""
     # Torch's own layers draw from its global generator, and must start alike on every worker.
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.train.seed)
-        return find(config.model.name)(config.model, catalogue).to(catalogue.device)
+        return find(config.model.name)(config.model.resolved(catalogue.statistics), catalogue).to(catalogue.device)

@@ -3,12 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from dist_iova.config import ModelSettings, OptimizerSettings
+from dist_iova.models.abilities import PredictsRatings, TrainingRows
+from dist_iova.models.abilities import RelatesItems as RelatesItems
 from dist_iova.models.search_space import Space
 from dist_iova.ops.batch import Batch
 from dist_iova.ops.constraints import Constraints
@@ -53,21 +55,14 @@ class Factors(NamedTuple):
         return catalogue.ops.top_k(hidden, self.weight.padded, bias, constraints.excluded, k)
 
 
-class Dial(NamedTuple):
-    """A setting that only scoring reads. Every few epochs, it is moved along `values` while validation improves."""
-
-    name: str
-    value: Tensor  # one of the model's buffers
-    values: tuple[float, ...]
-
-
 class Model(nn.Module, ABC):
+    """Ranks items for histories. What else a model can do is in `abilities.py`."""
+
     Settings: ClassVar[type[ModelSettings]] = ModelSettings
     search_space: ClassVar[Space]  # what `tune` searches, if the model declares it
     fused: ClassVar[bool] = False  # only `Bag`s and a `Head` touch the catalogue: it can be sliced, sampled and graphed
     serves_cold_users: ClassVar[bool] = True  # whether it ranks for users that it was not trained on
-    predicts_ratings: ClassVar[bool] = False
-    carries_over: ClassVar[bool] = True  # whether a warm start has any use for its weights
+    warm_starts: ClassVar[bool] = True  # whether a warm start has any use for its weights
     traceable: ClassVar[bool] = True  # whether `lists` can be exported: see exporting/tracing.py
     head: Head
 
@@ -77,23 +72,7 @@ class Model(nn.Module, ABC):
 
     @property
     def reads_ratings(self) -> bool:
-        return self.predicts_ratings
-
-    @property
-    def dial(self) -> Dial | None:
-        return None
-
-    def training_defaults(self) -> dict[str, Any]:
-        """What `auto` means in the `train` settings, where this model differs. `batches` is how many an epoch."""
-        return {}
-
-    def resolved_settings(self) -> dict[str, Any]:
-        """What it made of its own `auto` settings. They then stay, through refits and warm starts."""
-        return {}
-
-    def scratch_values(self, rows: int) -> int:
-        """The float32 values that a batch of `rows` users needs, beyond its layers' outputs."""
-        return 0
+        return isinstance(self, PredictsRatings)
 
     @torch.no_grad()
     def initialise(self, seed: int, frequencies: Tensor) -> None:
@@ -124,10 +103,6 @@ class Model(nn.Module, ABC):
         assert self.item_side is not None
         return self.item_side.top_k(self.embed(history), constraints, k)
 
-    def predict(self, history: Rows, row: Tensor, item: Tensor) -> Tensor:
-        """A rating for each pair, if `predicts_ratings`."""
-        raise NotImplementedError
-
     @torch.no_grad()
     def rank(self, history: Rows, constraints: Constraints, k: int) -> Ranking:
         """All owners of the catalogue give the same rows, and each gets its share of the lists."""
@@ -135,18 +110,8 @@ class Model(nn.Module, ABC):
             return self.lists(history, constraints, k)
 
 
-@runtime_checkable
-class RelatesItems(Protocol):
-    """A model whose weights join item to item."""
-
-    def related(self, items: Rows, k: int) -> Ranking:
-        """For each row's one item, up to k others by falling weight. Those with no positive weight mean nothing."""
-
-
 class Trained(Model):
     """Fitted by gradient steps on batches of users."""
-
-    solves_first: ClassVar[bool] = False
 
     @property
     def passes(self) -> int:
@@ -156,28 +121,6 @@ class Trained(Model):
     @abstractmethod
     def phases(self) -> list[Phase]: ...
 
-    def solve_first(self, data: "TrainingRows") -> None:
-        """If `solves_first`: fit, before the first step, a part that has a closed form."""
-
-    def begin_epoch(self) -> None:
-        pass
-
-    def end_epoch(self) -> None:
-        """Before it is validated."""
-
-
-class TrainingRows(Protocol):
-    """What a solved model is lent."""
-
-    rows: Rows  # packed; a user who is held out has an empty one
-    validated: bool
-
-    def counts(self) -> Tensor:
-        """How many of the rows have each item."""
-
-    def split(self, count: int, work: Callable[[slice], Tensor], at_once: int) -> Tensor:
-        """`work`'s rows for all of `range(count)`, found at most `at_once` at a time, wherever there is room."""
-
 
 class Solved(Model):
     """Fitted in rounds over all the rows: sweeps of least squares, or candidates for a setting.
@@ -185,7 +128,7 @@ class Solved(Model):
     Each round is an epoch to the loop, which validates it, keeps the best and stops when they no longer improve.
     """
 
-    carries_over = False
+    warm_starts = False
 
     def rounds(self, validated: bool) -> int | None:
         """How many there can be, if there is a limit."""

@@ -5,14 +5,14 @@ that a sequel follows its original. Both estimate the probability of an event, s
 histories are short the autoencoder's probabilities are small and flat, and their square root mixes better.
 """
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from dist_iova.config import Auto, Fraction, OptimizerSettings
-from dist_iova.models.base import Dial, TrainingRows
+from dist_iova.config import Auto, Fraction, OptimizerSettings, Statistics, TrainingDefaults
+from dist_iova.models.abilities import Scratch, TrainingRows, TunedSetting
 from dist_iova.models.iova import Iova, IovaSettings
 from dist_iova.models.layers import Residual
 from dist_iova.models.neighbourhood.knn import TIE_BREAK
@@ -49,31 +49,36 @@ class IovaPlusSettings(IovaSettings):
     power: PositiveFloat | Auto = "auto"  # of the autoencoder's probability in a score
     share: Annotated[float, Field(ge=0, le=1)] | Auto = "auto"  # of that term
 
+    def resolved(self, data: Statistics) -> Self:
+        """Take what validated best for short histories, or for long ones."""
+        root, long = (data.events / data.items) ** 0.5, _has_long_histories(data)
+        neighbours = 256 if long else 128
+        # Fitting costs items × neighbours², which this keeps under 2³⁰ up to a million items.
+        while neighbours > 32 and data.items * neighbours**2 > 1 << 30:
+            neighbours //= 2
+        rate = 2e-3 if long else min(max(2 / data.training_users**0.5, 2e-3), 8e-3)
+        return self.filled(
+            depth=3 if long and not self.encoder_layers else 0,
+            dropout=0.6 if long else 0.5,
+            beta=0.5 if long else 0.6,
+            averaged_epochs=6 if long else 3,
+            neighbours=neighbours,
+            penalty=(4 if long else 9) * root,
+            penalty_power=0.5 if long else 0.0,
+            power=1.0 if long else 0.5,
+        ).model_copy(update={"optimizer": self.optimizer.filled(learning_rate=rate)})
 
-def _has_long_histories(catalogue: Catalogue) -> bool:
-    return catalogue.events >= _LONG_HISTORY * catalogue.training_users
+    def first_share(self, data: Statistics) -> float:
+        """Return the share from which validation starts."""
+        return float(self.filled(share=0.5 if _has_long_histories(data) else 0.3).share)
+
+    def training_defaults(self, data: Statistics) -> TrainingDefaults:
+        head: Literal["exact", "sampled"] = "sampled" if data.items >= _SAMPLED_FROM else "exact"
+        return TrainingDefaults(batches=32 if _has_long_histories(data) else 64, head=head)
 
 
-def _usual(catalogue: Catalogue) -> dict[str, Any]:
-    """What `auto` means. Each row has what validated best for short histories, and for long ones."""
-    root = (catalogue.events / catalogue.items) ** 0.5
-    table = {
-        "learning_rate": (min(max(2 / catalogue.training_users**0.5, 2e-3), 8e-3), 2e-3),
-        "depth": (0, 3),
-        "dropout": (0.5, 0.6),
-        "beta": (0.6, 0.5),
-        "averaged_epochs": (3, 6),
-        "neighbours": (128, 256),
-        "penalty": (9 * root, 4 * root),
-        "penalty_power": (0.0, 0.5),
-        "power": (0.5, 1.0),
-        "share": (0.3, 0.5),
-    }
-    usual: dict[str, Any] = {name: both[_has_long_histories(catalogue)] for name, both in table.items()}
-    # Fitting costs items × neighbours², which this keeps under 2³⁰ up to a million items.
-    while usual["neighbours"] > 32 and catalogue.items * usual["neighbours"] ** 2 > 1 << 30:
-        usual["neighbours"] //= 2
-    return usual
+def _has_long_histories(data: Statistics) -> bool:
+    return data.events >= _LONG_HISTORY * data.training_users
 
 
 class IovaPlus(Iova):
@@ -82,22 +87,16 @@ class IovaPlus(Iova):
         "model.beta": log_uniform(0.15, 2.4),
         "model.penalty": log_uniform(10, 1000),
     }
-    settings: Any  # with no `auto` left
-    solves_first = True
+    settings: Any  # with no `auto` left but the share
     share: Tensor
     epochs_seen: Tensor  # by the averaged weights
 
     def __init__(self, settings: IovaPlusSettings, catalogue: Catalogue) -> None:
-        usual = _usual(catalogue) | ({"depth": 0} if settings.encoder_layers else {})
-        rate = {"learning_rate": usual.pop("learning_rate")}
-        self._chosen = {name: value for name, value in usual.items() if getattr(settings, name) == "auto"}
-        if settings.optimizer.learning_rate == "auto":
-            self._chosen["optimizer"] = settings.optimizer.model_copy(update=rate)
-        super().__init__(settings.model_copy(update=self._chosen), catalogue)
+        super().__init__(settings, catalogue)
         self.averaged = self.new_autoencoder().requires_grad_(False)
         self.item_item = ItemItem(catalogue, min(self.settings.neighbours, catalogue.items))
         self.ranker = Ranker(catalogue)
-        self.register_buffer("share", torch.tensor(float(self.settings.share)))
+        self.register_buffer("share", torch.tensor(settings.first_share(catalogue.statistics)))
         self.register_buffer("epochs_seen", torch.zeros((), dtype=torch.int64))
 
     def new_autoencoder(self) -> Autoencoder:
@@ -110,27 +109,20 @@ class IovaPlus(Iova):
     def scoring(self) -> Autoencoder:
         return self.averaged
 
-    @property
-    def dial(self) -> Dial | None:
-        return Dial("share", self.share, _SHARES) if "share" in self._chosen else None
+    def tuned_setting(self) -> TunedSetting | None:
+        return TunedSetting("share", self.share, _SHARES) if self.settings.share == "auto" else None
 
-    def training_defaults(self) -> dict[str, Any]:
-        batches: dict[str, Any] = {} if _has_long_histories(self.catalogue) else {"batches": 64}
-        return batches | ({"head": "sampled"} if self.catalogue.items >= _SAMPLED_FROM else {})
-
-    def resolved_settings(self) -> dict[str, Any]:
-        return {name: value for name, value in self._chosen.items() if name != "share"}
-
-    def scratch_values(self, rows: int) -> int:
-        catalogue = self.catalogue
-        return min(catalogue.items * self.item_item.width**2, GRAM_VALUES_AT_ONCE) + 8 * catalogue.events
+    def scratch(self, rows: int) -> Scratch:
+        """The regression counts its pairs on the host."""
+        items, events = self.catalogue.items, self.catalogue.events
+        return Scratch(events, host=min(items * self.item_item.width**2, GRAM_VALUES_AT_ONCE) + 7 * events)
 
     def divergence_mean(self, batch: Batch, per_user: Tensor) -> Tensor:
         """The likelihood grows with a history's length, and so does the weight of its KL."""
         return batch.mean(per_user * batch.rows.lengths) * (self.catalogue.training_users / self.catalogue.events)
 
     def solve_first(self, data: TrainingRows) -> None:
-        if self.dial is None:  # a warm start has brought a share of its own
+        if self.settings.share != "auto":  # a warm start has brought a share of its own
             self.share.fill_(self.settings.share)
         self.item_item.fit(data.rows, self.settings.penalty, self.settings.penalty_power, data.split)
         self.ranker.fill(TIE_BREAK * data.counts() / self.catalogue.training_users)
@@ -144,11 +136,10 @@ class IovaPlus(Iova):
             average.lerp_(latest[name], rate)
 
     def lists(self, history: Rows, constraints: Constraints, k: int) -> Ranking:
-        head, owners = self.averaged.head, self.catalogue.owners
-        hidden = owners.all_gather_rows(self.embed(history), constraints.size)
+        logits = self.averaged.head.logits(self.embed(history), constraints.size)
 
         def scores(rows: slice) -> Tensor:
-            broad = self.ops.product(hidden[rows], head.weight.padded).add_(head.bias.padded).sigmoid_()
+            broad = logits(rows).sigmoid_()
             return self.item_item(history.take(rows)).lerp_(broad.pow_(self.settings.power), self.share)
 
         return self.ranker.top_k(scores, constraints, k, 1, _ROWS_AT_LEAST)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dist_iova.config import Likelihood
+from dist_iova.config import Likelihood, Statistics
 from dist_iova.ops import sampled
 from dist_iova.ops.batch import Batch
 from dist_iova.ops.constraints import Constraints
@@ -44,8 +44,11 @@ class Catalogue:
         return cls(summary.items, ops, owners, precision, summary.users, summary.training_users, summary.train)
 
     @property
-    def density(self) -> float:
-        return self.events / (self.training_users * self.items)
+    def statistics(self) -> Statistics:
+        return Statistics(self.users, self.training_users, self.items, self.events)
+
+    def rows_at_once(self, width: int) -> int:
+        return rows_at_once(width, self.device)
 
     @property
     def device(self) -> torch.device:
@@ -167,16 +170,19 @@ class _Tap(torch.autograd.Function):
 
 
 class _KnownGradient(torch.autograd.Function):
-    """A loss whose gradient at `hidden` was found along with its value."""
+    """A loss whose gradient at `hidden` was found along with its value. `error` gains 1 less the loss's factor."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, loss: Tensor, gradient: Tensor) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, loss: Tensor, gradient: Tensor, error: Tensor | None) -> Tensor:
         ctx.save_for_backward(gradient)
+        ctx.error = None if error is None else error.add_(1)
         return loss.view_as(loss)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.saved_tensors[0] * upstream, None, None
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, None, None, None]:
+        if ctx.error is not None:
+            ctx.error.sub_(upstream)
+        return ctx.saved_tensors[0] * upstream if ctx.needs_input_grad[0] else None, None, None, None
 
 
 class Bag(nn.Module):
@@ -225,6 +231,8 @@ class Head(nn.Module):
         self.weight = Table(catalogue, width, rounds=catalogue.precision == "bf16")
         # With a bias of -inf, padding has no loss, no gradient and no rank.
         self.bias = Table(catalogue, padding=-torch.inf)
+        # Stays 0 while its loss is used unscaled. It is summed on the device, so that no step waits for it.
+        self.scaling_error = torch.zeros((), device=catalogue.device)
 
     def start_at(self, frequencies: Tensor) -> None:
         self.bias.fill(frequencies.logit() if self.likelihood == "bernoulli" else frequencies.log())
@@ -232,7 +240,8 @@ class Head(nn.Module):
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
         """The mean negative log-likelihood of the batch's rows.
 
-        Add it to a loss as it is: the tables' gradients are sent during this call, so a later factor would miss them.
+        Add it to a loss as it is: the tables' gradients are sent during this call, so a later factor would miss them,
+        and training refuses it.
         """
         with torch.no_grad():
             rows, tables = batch.for_tables, (self.weight.for_training(), self.bias.for_training())
@@ -241,7 +250,14 @@ class Head(nn.Module):
                 loss, gradient = self.ops.head(*arguments, self.likelihood, batch.scale)
             else:
                 loss, gradient = sampled.head(self.ops, *arguments, batch.sample, self.likelihood, batch.scale)
-        return _KnownGradient.apply(hidden, loss, self.owners.reduce_scatter(gradient))
+        learns = self.weight.sink is not None
+        loss, error = loss.detach().requires_grad_(learns), self.scaling_error if learns else None
+        return _KnownGradient.apply(hidden, loss, self.owners.reduce_scatter(gradient), error)
+
+    def logits(self, hidden: Tensor, rows: int) -> Callable[[slice], Tensor]:
+        """Return the scores of all `rows` users, a slice of them at a time, in the form that `Ranker.top_k` takes."""
+        hidden = self.owners.all_gather_rows(hidden, rows)
+        return lambda part: self.ops.product(hidden[part], self.weight.padded).add_(self.bias.padded)
 
     def top_k(self, hidden: Tensor, constraints: Constraints, k: int) -> Ranking:
         """For this worker's share of the rows, which is what `hidden` holds."""

@@ -1,12 +1,15 @@
 """A run folder: resolved config, best weights, id maps, the store's path and hash, and a line of metrics an epoch."""
 
+import hashlib
+import io
 import json
 import logging
-import shutil
 import uuid
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,13 +22,15 @@ from dist_iova.errors import InputError
 from dist_iova.models.base import Model
 from dist_iova.ops.select import choose_kernels, open_catalogue
 from dist_iova.parallel.group import Group
+from dist_iova.runs import snapshot
+from dist_iova.runs.checksums import sealed, unsealed, verified
 from dist_iova.runs.manifest import Execution, Lineage, RunManifest, StoredConfig, TrainingData
+from dist_iova.runs.notes import WeightsNotes
 from dist_iova.runs.snapshot import Snapshot, Tensors, saving
 from dist_iova.storage.files import (
     Address,
     Location,
     append,
-    fetched,
     locate,
     read_manifest,
     reading,
@@ -33,12 +38,12 @@ from dist_iova.storage.files import (
     write_manifest,
 )
 from dist_iova.store.folder import Store
-from dist_iova.store.ids import ITEMS_FILE, USERS_FILE, read_ids
+from dist_iova.store.ids import ITEMS_FILE, USERS_FILE, read_ids, write_ids
 from dist_iova.store.views import whole_input, with_training
 
 log = logging.getLogger(__name__)
 
-VERSION = 1
+VERSION = 2
 MANIFEST, METRICS_FILE, WEIGHTS, CHECKPOINTS = "run.json", "metrics.jsonl", "weights", "checkpoints"
 COUNTS_FILE, MOVED_FILE, DEPARTED_FILE, REFIT = "counts.npy", "moved.npy", "departed.npy", "refit"
 
@@ -50,6 +55,12 @@ class Origin(NamedTuple):
     weights: "RunFolder | None" = None  # the run to start from
     arrays: Mapping[str, NDArray[np.int64]] = {}  # by file: the events that those weights have seen
 
+    def training_view(self, store: Store) -> Store:
+        """Return the store as the run trains on it: what the earlier weights have seen is not held out."""
+        if self.lineage.refit_of is not None:
+            return whole_input(store)
+        return with_training(store, self.arrays.get(MOVED_FILE, np.zeros(0, np.int64)))
+
 
 @dataclass(frozen=True)
 class RunFolder:
@@ -59,6 +70,7 @@ class RunFolder:
     data: TrainingData
     execution: Execution
     finished: bool = False
+    checksums: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def begin(
@@ -69,18 +81,22 @@ class RunFolder:
         data = TrainingData(
             path=str(store.path), hash=store.hash, summary=store.summary, columns=store.columns, **dict(origin.lineage)
         )
-        run = cls(path, earlier.id if earlier else uuid.uuid4().hex, StoredConfig.of(config), data, execution)
-        lines = run._metric_lines()[:epochs]
+        contents = {}
+        for name, ids in {USERS_FILE: store.user_ids, ITEMS_FILE: store.item_ids}.items():
+            write_ids(buffer := io.BytesIO(), ids)  # type: ignore[arg-type]
+            contents[name] = buffer.getvalue()
+        for name, array in {COUNTS_FILE: store.matrix.training_counts(), **origin.arrays}.items():
+            np.save(buffer := io.BytesIO(), array)
+            contents[name] = buffer.getvalue()
+        checksums = {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
+        id = earlier.id if earlier else uuid.uuid4().hex
+        run = cls(path, id, StoredConfig.of(config), data, execution, checksums=checksums)
+        contents[METRICS_FILE] = b"".join(line + b"\n" for line in run._metric_lines()[:epochs])
         with saving(path):
             run._write_manifest()
-            for name in (USERS_FILE, ITEMS_FILE):
+            for name, content in contents.items():
                 with staged(path / name) as draft:
-                    shutil.copyfile(store.folder / name, draft)
-            for name, array in {COUNTS_FILE: store.matrix.training_counts(), **origin.arrays}.items():
-                with staged(path / name) as draft:
-                    np.save(draft, array)
-            with staged(path / METRICS_FILE) as draft:
-                draft.write_bytes(b"".join(line + b"\n" for line in lines))
+                    draft.write_bytes(content)
         return run
 
     @classmethod
@@ -101,8 +117,7 @@ class RunFolder:
 
     def require_finished(self, unfinished: bool = False, *, with_refit: bool = True) -> "RunFolder":
         """Return the run, but refuse one that was stopped or is still training unless `unfinished` asks for it."""
-        refit = self.found_at(self.path / REFIT) if with_refit else None
-        if self.finished and (refit is None or refit.finished):
+        if self.finished and not (with_refit and self._awaits_refit()):
             return self
         problem = f"{'The refit of ' * self.finished}{self.path} did not finish, or is still training"
         if not unfinished:
@@ -113,10 +128,17 @@ class RunFolder:
         log.warning("%s. The best weights so far are used.", problem)
         return self
 
+    def _awaits_refit(self) -> bool:
+        refit = self.found_at(self.path / REFIT)
+        if refit is None or refit.data.refit_of is None:
+            return self.data.refit and self.data.summary.validation > 0
+        return not refit.finished or refit.data.refit_of != self.best_epoch
+
     @classmethod
     def _read(cls, path: Location) -> "RunFolder":
         fields = read_manifest(path, "run", VERSION, "train")
         with reading(path / MANIFEST):
+            fields = unsealed(fields) if fields.keys() & {"checksums", "sha256"} else fields
             return cls(path.resolve(), **dict(RunManifest.model_validate(fields)))
 
     def __fspath__(self) -> str:
@@ -130,12 +152,15 @@ class RunFolder:
         replace(self, data=self.data.model_copy(update={"path": str(to.resolve())}))._write_manifest()
 
     def finish(self) -> None:
+        """Mark it finished, and note its best weights, so that no others can be taken for them."""
+        best = f"{WEIGHTS}/{Snapshot.complete_in(self.path / WEIGHTS)[-1].name}/{snapshot.MANIFEST}"
         with saving(self.path):
-            replace(self, finished=True)._write_manifest()
+            checksums = {**self.checksums, best: hashlib.sha256((self.path / best).read_bytes()).hexdigest()}
+            replace(self, finished=True, checksums=checksums)._write_manifest()
 
     def _write_manifest(self) -> None:
         manifest = RunManifest(**{name: getattr(self, name) for name in RunManifest.model_fields})
-        write_manifest(self.path, "run", VERSION, manifest.model_dump(mode="json"))
+        write_manifest(self.path, "run", VERSION, sealed(manifest.model_dump(mode="json")))
 
     def append_metrics(self, record: dict[str, float]) -> None:
         with saving(self.path / METRICS_FILE):
@@ -151,21 +176,29 @@ class RunFolder:
         return path.read_bytes().split(b"\n")[:-1] if path.is_file() else []
 
     @cached_property
-    def weights(self) -> Snapshot:
+    def weights(self) -> Snapshot[WeightsNotes]:
         """The newest are the best: older ones stay only while a checkpoint refers to them."""
         saved = Snapshot.complete_in(self.path / WEIGHTS)
         if not saved:
             fix = "Restore its weights folder." if self.finished else "Wait for its first epoch, or use --resume."
             raise InputError(f"{self.path} has no weights. {fix}")
-        return Snapshot.open(saved[-1])
+        for name in self.checksums:
+            if name.startswith(f"{WEIGHTS}/"):
+                best = Snapshot.open((self.path / name).parent, WeightsNotes)
+                with self._verified(name):
+                    return best
+        return Snapshot.open(saved[-1], WeightsNotes)
 
     @property
     def best_epoch(self) -> int:
-        return int(self.weights.notes["epoch"])
+        return self.weights.notes.epoch
 
     def load_model(self, owners: Group) -> Model:
         """With this worker's slice of the catalogue."""
-        config, kernels = models.configure(self.settings), choose_kernels("auto", owners.device.type)
+        config, plain = models.configure(self.settings), self.config.train.kernels == "plain"
+        if plain and owners.size > 1:
+            raise InputError(f"{self.path} has plain kernels, which hold the whole catalogue. Give --layout users.")
+        kernels = choose_kernels("plain" if plain else "auto", owners.device.type)
         catalogue = open_catalogue(self.data.summary, kernels, config.train.precision, owners)
         model = models.build(config, catalogue)
         self.weights.read_into(Tensors.of(model))
@@ -173,16 +206,26 @@ class RunFolder:
 
     @cached_property
     def item_ids(self) -> pa.Array:
-        return read_ids(self.path / ITEMS_FILE)
+        with self._verified(ITEMS_FILE) as file:
+            return read_ids(file)
+
+    @cached_property
+    def user_ids(self) -> pa.Array:
+        with self._verified(USERS_FILE) as file:
+            return read_ids(file)
 
     @cached_property
     def item_counts(self) -> NDArray[np.int64] | None:
         """How many training users have each item. Runs of release 0.1 do not have it."""
-        return self._array(COUNTS_FILE) if (self.path / COUNTS_FILE).is_file() else None
+        stored = COUNTS_FILE in self.checksums or (self.path / COUNTS_FILE).is_file()
+        return self._array(COUNTS_FILE) if stored else None
 
     def _array(self, name: str) -> NDArray[np.int64]:
-        with reading(self.path / name), fetched(self.path / name) as file:
+        with self._verified(name) as file:
             return np.asarray(np.load(file))
+
+    def _verified(self, name: str) -> AbstractContextManager[Path]:
+        return verified(self.path / name, self.checksums.get(name))
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -222,11 +265,15 @@ class RunFolder:
         """Hashes of the events that the runs before it were trained on, and that had left a later store."""
         return self._array(DEPARTED_FILE) if self.data.warm_start else np.zeros(0, np.int64)
 
+    @property
+    def origin(self) -> Origin:
+        """What it started from, less the weights."""
+        files = (MOVED_FILE, DEPARTED_FILE) if self.data.warm_start else ()
+        return Origin(self.lineage, None, {name: self._array(name) for name in files})
+
     def as_trained(self, store: Store) -> Store:
-        """Its store, with every event that the weights have seen in the training part."""
-        if self.data.refit_of is not None:
-            return whole_input(store)
-        return with_training(store, self._array(MOVED_FILE)) if self.data.warm_start else store
+        """Return its store, with every event that the weights have seen in the training part."""
+        return self.origin.training_view(store)
 
     def training_store(self, moved_to: Address | None = None) -> Store:
         """The store that the run was trained on, and no other: another split could hold its training events out."""

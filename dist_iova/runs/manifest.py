@@ -59,3 +59,4 @@ class RunManifest(Record):
     data: TrainingData
     execution: Execution
     finished: bool = False
+    checksums: dict[str, str] = {}  # noqa: RUF012  # SHA-256 by file; releases 0.1 and 0.2 wrote none

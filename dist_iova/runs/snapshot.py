@@ -1,14 +1,12 @@
 """Tensors saved by all workers at once, a slice of the catalogue each, and read back by any number of workers."""
 
-import hashlib
-import json
 import re
 import shutil
 from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -18,10 +16,10 @@ from dist_iova.errors import DistIovaError
 from dist_iova.models.base import Model
 from dist_iova.ops.layers import Table
 from dist_iova.parallel.group import Group
+from dist_iova.runs.checksums import sealed, unsealed, verified
 from dist_iova.storage.files import (
     Location,
     entries,
-    fetched,
     read_manifest,
     reading,
     remove,
@@ -29,9 +27,10 @@ from dist_iova.storage.files import (
     staged,
     write_manifest,
 )
+from dist_iova.store.manifest import Record
 
 VERSION = 1
-_MANIFEST = "snapshot.json"
+MANIFEST = "snapshot.json"
 
 
 class Tensors(NamedTuple):
@@ -54,23 +53,30 @@ class Tensors(NamedTuple):
         return self._replace(narrow=narrow, wide=wide)
 
 
+class Part(Record):
+    """One worker's file, with the rows of the items from `start` to `stop`. The first also has the narrow tensors."""
+
+    file: str
+    start: int
+    stop: int
+    sha256: str
+
+
 @dataclass(frozen=True)
-class Snapshot:
+class Snapshot[Notes: Record]:
     """It exists once its manifest does, which is written last and removed first."""
 
     path: Location
-    parts: list[dict[str, Any]]  # each file's name, first item, end and SHA-256; the first also has the narrow tensors
-    notes: dict[str, Any]
+    parts: list[Part]
+    notes: Notes
 
-    @classmethod
-    def open(cls, path: Location) -> "Snapshot":
-        with reading(path / _MANIFEST, TypeError, AttributeError):
-            if not (path / _MANIFEST).is_file():
+    @staticmethod
+    def open[N: Record](path: Location, notes: type[N]) -> "Snapshot[N]":
+        with reading(path / MANIFEST, TypeError, AttributeError):
+            if not (path / MANIFEST).is_file():
                 raise FileNotFoundError("no such file")
-            fields = read_manifest(path, "snapshot", VERSION, "train")
-            if fields.pop("sha256") != _checksum(fields):
-                raise ValueError("its checksum has changed")
-            return cls(path, **fields)
+            fields = unsealed(read_manifest(path, "snapshot", VERSION, "train"))
+            return Snapshot(path, [Part(**part) for part in fields["parts"]], notes.model_validate(fields["notes"]))
 
     @staticmethod
     def begun_in(folder: Location) -> list[Location]:
@@ -79,21 +85,21 @@ class Snapshot:
 
     @staticmethod
     def complete_in(folder: Location) -> list[Location]:
-        return [path for path in Snapshot.begun_in(folder) if path.is_dir() and (path / _MANIFEST).is_file()]
+        return [path for path in Snapshot.begun_in(folder) if path.is_dir() and (path / MANIFEST).is_file()]
 
     @staticmethod
     def remove(path: Location) -> None:
         if path.is_dir():
-            remove(path / _MANIFEST)
+            remove(path / MANIFEST)
         remove(path)
 
     @classmethod
-    def write(cls, path: Location, tensors: Tensors, notes: dict[str, Any], group: Group) -> None:
+    def write(cls, path: Location, tensors: Tensors, notes: Record, group: Group) -> None:
         def clear() -> None:
             with saving(path):
                 cls.remove(path)
 
-        def write_part() -> dict[str, Any]:
+        def write_part() -> Part:
             mine, file = group.slice_of(tensors.items), f"part-{group.rank:05}.safetensors"
             rows = {name: tensors.rows(name, mine) for name in tensors.wide}
             with saving(path), staged(path / file) as draft:
@@ -101,12 +107,12 @@ class Snapshot:
                 usual.touch()
                 save_file(rows | (tensors.narrow if group.is_leader else {}), draft)
                 shutil.copymode(usual, draft)  # safetensors would leave it readable by its owner alone
-                return {"file": file, "start": mine.start, "stop": mine.stop, "sha256": sha256(draft)}
+                return Part(file=file, start=mine.start, stop=mine.stop, sha256=sha256(draft))
 
         def commit() -> None:
-            fields = {"parts": parts, "notes": notes}
+            fields = {"parts": [part.model_dump() for part in parts], "notes": notes.model_dump()}
             with saving(path):
-                write_manifest(path, "snapshot", VERSION, fields | {"sha256": _checksum(fields)})
+                write_manifest(path, "snapshot", VERSION, sealed(fields))
 
         group.run_on_leader(clear)
         try:
@@ -124,8 +130,8 @@ class Snapshot:
 
     def read_into(self, tensors: Tensors) -> None:
         for part, file in self._files(tensors.held):
-            common = range(max(part["start"], tensors.held.start), min(part["stop"], tensors.held.stop))
-            with reading(self.path / part["file"], SafetensorError):
+            common = range(max(part.start, tensors.held.start), min(part.stop, tensors.held.stop))
+            with reading(self.path / part.file, SafetensorError):
                 if part is self.parts[0]:
                     with safe_open(file, "pt") as stored:
                         for name, tensor in tensors.narrow.items():
@@ -133,31 +139,25 @@ class Snapshot:
                 for name in tensors.wide if common else ():
                     # Mapped anew for each table, so that the pages already copied do not stay resident.
                     with safe_open(file, "pt") as stored:
-                        rows = stored.get_slice(name)[common.start - part["start"] : common.stop - part["start"]]
+                        rows = stored.get_slice(name)[common.start - part.start : common.stop - part.start]
                         tensors.rows(name, common).copy_(rows)
 
     def chunks(self, names: Container[str], items: range) -> Iterator[tuple[str, int, Tensor]]:
-        """Each stored piece of those tensors, mapped, after its name and the item that its first row stands for.
+        """Yield each stored chunk of those tensors, mapped, after its name and the item that its first row stands for.
 
         Parts that have none of `items` are passed over, but for the first.
         """
         for part, file in self._files(items):
-            with reading(self.path / part["file"], SafetensorError), safe_open(file, "pt") as stored:
+            with reading(self.path / part.file, SafetensorError), safe_open(file, "pt") as stored:
                 for name in filter(names.__contains__, stored.keys()):
-                    yield name, part["start"], stored.get_tensor(name)
+                    yield name, part.start, stored.get_tensor(name)
 
-    def _files(self, items: range) -> Iterator[tuple[dict[str, Any], Path]]:
+    def _files(self, items: range) -> Iterator[tuple[Part, Path]]:
         """The checked files that a holder of `items` needs."""
         for part in self.parts:
-            if part is self.parts[0] or max(part["start"], items.start) < min(part["stop"], items.stop):
-                with reading(self.path / part["file"]), fetched(self.path / part["file"]) as file:
-                    if sha256(file) != part["sha256"]:
-                        raise ValueError("its checksum has changed")
+            if part is self.parts[0] or max(part.start, items.start) < min(part.stop, items.stop):
+                with verified(self.path / part.file, part.sha256) as file:
                     yield part, file
-
-
-def _checksum(fields: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(fields).encode()).hexdigest()
 
 
 @contextmanager

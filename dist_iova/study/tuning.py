@@ -6,7 +6,6 @@ import math
 import time
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from functools import reduce
 from pathlib import Path
 from typing import Any, Literal, TypedDict, get_args
 
@@ -19,7 +18,7 @@ from pydantic import BaseModel, TypeAdapter
 
 from dist_iova import models
 from dist_iova.cluster.launch import local_device
-from dist_iova.config import flatten
+from dist_iova.config import flatten, nest
 from dist_iova.errors import DistIovaError
 from dist_iova.evaluation.metrics import higher_is_better
 from dist_iova.models.search_space import Range
@@ -191,15 +190,7 @@ def write_recipe(path: Location, summary: TuningSummary, *, overwrite: bool) -> 
     count, score = sum(summary["trials"].values()), f"{summary['metric']} {summary['best']:.4f}"
     heading = f"# The best of {count} trial(s) of `dist-iova tune`: validation {score}.\n"
     with staged(path, overwrite=overwrite) as draft:
-        draft.write_text(heading + yaml.safe_dump(_nested(summary["settings"]), sort_keys=False), encoding="utf-8")
-
-
-def _nested(settings: Mapping[str, Any]) -> dict[str, Any]:
-    tree: dict[str, Any] = {}
-    for key, value in settings.items():
-        *sections, name = key.split(".")
-        reduce(lambda node, section: node.setdefault(section, {}), sections, tree)[name] = value
-    return tree
+        draft.write_text(heading + yaml.safe_dump(nest(summary["settings"]), sort_keys=False), encoding="utf-8")
 
 
 @contextmanager

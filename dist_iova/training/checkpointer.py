@@ -2,12 +2,12 @@
 
 import time
 from contextlib import suppress
-from dataclasses import asdict, dataclass
 
 from dist_iova.config import CheckpointSettings
 from dist_iova.errors import DistIovaError, InputError
 from dist_iova.models.base import Model
 from dist_iova.runs.folder import CHECKPOINTS, WEIGHTS
+from dist_iova.runs.notes import CheckpointNotes, TrainState, WeightsNotes
 from dist_iova.runs.snapshot import Snapshot, Tensors, saving
 from dist_iova.storage.files import DamagedError, Location
 from dist_iova.training.events import Link, Notice
@@ -18,24 +18,13 @@ SAVING_SHARE = 0.04  # of the training time
 LEAST_SECONDS_APART = 15.0
 
 
-@dataclass
-class TrainState:
-    """How far a run has come."""
-
-    epochs: int = 0
-    batches: int = 0  # of the next epoch
-    best_epoch: int = 0
-    best_score: float = 0.0
-    elapsed_seconds: float = 0.0
-
-
 class Checkpointer:
     """Every worker calls each method at the same point, but for `due`."""
 
     def __init__(
-        self, folder: Location, claim: Location, settings: CheckpointSettings, model: Model, fitter: Fitter
+        self, folder: Location, lock: Location, settings: CheckpointSettings, model: Model, fitter: Fitter
     ) -> None:
-        self._claim = claim
+        self._lock = lock
         self._folder, self._settings, self._fitter, self._group = folder, settings, fitter, fitter.group
         self._live = Tensors.of(model)
         held = sum(tensor.nbytes for tensor in model.state_dict().values())
@@ -50,11 +39,11 @@ class Checkpointer:
             apart = max(LEAST_SECONDS_APART, self._cost / SAVING_SHARE)
         return time.perf_counter() >= self._last + apart
 
-    def require_claim(self) -> None:
-        """Whoever takes a run folder over removes the last holder's claim, whose workers may still be running."""
+    def require_lock(self) -> None:
+        """Whoever takes a run folder over removes the lock of the last holder, whose workers may still be running."""
 
         def look() -> None:
-            if not self._claim.exists():
+            if not self._lock.exists():
                 raise DistIovaError(f"Another process has taken over {self._folder}, so this one stops.")
 
         self._group.run_on_leader(look)
@@ -67,17 +56,17 @@ class Checkpointer:
 
     def save_best(self) -> None:
         if self._unsaved_best:
-            self.require_claim()
+            self.require_lock()
             (epoch, weights), self._unsaved_best = self._unsaved_best, None
-            Snapshot.write(self._weights(epoch), weights, {"epoch": epoch}, self._group)
+            Snapshot.write(self._weights(epoch), weights, WeightsNotes(epoch=epoch), self._group)
             self._group.run_on_leader(lambda: self._prune_weights(epoch))
 
     def checkpoint(self, state: TrainState) -> None:
         start = time.perf_counter()
         self.save_best()
-        self.require_claim()
+        self.require_lock()
         path = self._folder / CHECKPOINTS / f"epoch-{state.epochs:07}-batch-{state.batches:09}"
-        notes = {"standing": asdict(state), "counters": self._fitter.counters()}
+        notes = CheckpointNotes(state=state, counters=self._fitter.counters())
         Snapshot.write(path, self._state(), notes, self._group)
         self._damaged.discard(path)
         self._group.run_on_leader(lambda: self._prune(path, state.best_epoch))
@@ -109,12 +98,12 @@ class Checkpointer:
                     Snapshot.remove(path)
 
     def _load(self, path: Location) -> TrainState:
-        checkpoint = Snapshot.open(path)
-        state = TrainState(**checkpoint.notes["standing"])
+        checkpoint = Snapshot.open(path, CheckpointNotes)
+        state = checkpoint.notes.state
         if state.best_epoch:
-            Snapshot.open(self._weights(state.best_epoch)).verify(self._group.slice_of(self._live.items))
+            Snapshot.open(self._weights(state.best_epoch), WeightsNotes).verify(self._group.slice_of(self._live.items))
         checkpoint.read_into(self._state())
-        self._fitter.restored(checkpoint.notes["counters"])
+        self._fitter.restored(checkpoint.notes.counters)
         return state
 
     def _state(self) -> Tensors:
@@ -137,7 +126,7 @@ class Checkpointer:
         with saving(self._folder):
             for path in Snapshot.complete_in(self._folder / CHECKPOINTS):
                 with suppress(DamagedError):
-                    needed.add(Snapshot.open(path).notes["standing"]["best_epoch"])
+                    needed.add(Snapshot.open(path, CheckpointNotes).notes.state.best_epoch)
             for path in Snapshot.begun_in(self._folder / WEIGHTS):
                 if path not in map(self._weights, needed):
                     Snapshot.remove(path)

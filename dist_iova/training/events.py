@@ -21,7 +21,8 @@ class Started(NamedTuple):
 
 class Advanced(NamedTuple):
     epoch: int
-    users_done: int
+    part: float  # of its steps, or of its validation
+    validating: bool = False
 
 
 class EpochEnded(NamedTuple):

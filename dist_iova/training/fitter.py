@@ -3,12 +3,12 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from torch import Tensor
 
 from dist_iova.errors import DivergedError
 from dist_iova.parallel.group import Group
+from dist_iova.runs.notes import Counters
 from dist_iova.training.monitoring.stopwatch import Stopwatch
 
 COMMUNICATION = "communication"
@@ -31,13 +31,13 @@ class Fitter(ABC):
         """Views of it by name: what is narrow, and what has a row for each item held."""
         return {}, {}
 
-    def counters(self) -> dict[str, Any]:
+    def counters(self) -> Counters:
         """All that a checkpoint needs beside the tensors."""
-        return {"steps": self.steps}
+        return Counters(steps=self.steps)
 
-    def restored(self, counters: dict[str, Any]) -> None:
+    def restored(self, counters: Counters) -> None:
         """Go on from `counters`, with weights that have just been loaded."""
-        self.steps = counters["steps"]
+        self.steps = counters.steps
 
     def _measured(self, collective: Callable[[], object], sent: float) -> None:
         self.bytes_sent += sent

@@ -1,8 +1,8 @@
-"""The training loop. Every worker runs all of it, and takes the same decisions from the same reduced figures."""
+"""The training loop. Every worker runs all of it, and takes the same decisions from the same reduced metrics."""
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -14,6 +14,7 @@ from dist_iova.config import Config
 from dist_iova.errors import DistIovaError, DivergedError
 from dist_iova.evaluation.metrics import signed
 from dist_iova.evaluation.ranking import tally_lists
+from dist_iova.models.abilities import TunesOnValidation
 from dist_iova.models.base import Solved, Trained
 from dist_iova.ops.precision import tensor_cores
 from dist_iova.ops.sampled import Sampler
@@ -22,15 +23,16 @@ from dist_iova.parallel import memory
 from dist_iova.parallel.group import Group
 from dist_iova.runs.folder import Origin, RunFolder
 from dist_iova.runs.manifest import Execution
-from dist_iova.storage.files import Location
+from dist_iova.runs.notes import TrainState
+from dist_iova.storage.files import Location, require_seen
 from dist_iova.store.folder import Store
 from dist_iova.store.loader import BatchLoader
 from dist_iova.store.matrix import VALIDATION
-from dist_iova.training.checkpointer import Checkpointer, TrainState
+from dist_iova.training.checkpointer import Checkpointer
 from dist_iova.training.events import Advanced, EpochEnded, Link, Started
 from dist_iova.training.fitter import COMMUNICATION, Fitter
 from dist_iova.training.graphs import graphs_for
-from dist_iova.training.planning.resolve import resolve
+from dist_iova.training.planning.resolve import resolve_for_data, resolve_for_workers
 from dist_iova.training.shared_rows import SOLVE
 from dist_iova.training.solver import Solver
 from dist_iova.training.stepper import Stepper
@@ -39,12 +41,18 @@ from dist_iova.training.transfer.weights import transfer_weights
 
 EVALUATION, SAVING = "evaluation", "saving"
 _FRESH = Origin()
-EPOCHS_A_DIALLING = 4  # each costs two or more validations
+EPOCHS_BETWEEN_TUNINGS = 4  # each costs two or more validations
+
+
+class _InterruptedError(Exception):
+    """Ends a validation on every worker at once, because one of them has been asked to stop."""
 
 
 class Trainer:
-    def __init__(self, config: Config, store: Store, group: Group, link: Link) -> None:
-        self.config = resolve(config, store.summary, group.device, group.size, memory.least_capacity(group))
+    def __init__(self, config: Config, store: Store, group: Group, link: Link, *, resolved: bool = False) -> None:
+        """Build the model and its fitter. `resolved` says that `config` has been through `resolve_for_data`."""
+        config = config if resolved else resolve_for_data(config, store.summary)
+        self.config = resolve_for_workers(config, store.summary, group.device, group.size, memory.least_capacity(group))
         self.store, self.group, self.link = store, group, link
         train, matrix, device = self.config.train, store.matrix, group.device
         owners = group.owners(self.config.parallel.layout)
@@ -69,15 +77,16 @@ class Trainer:
         )
         candidates = np.flatnonzero(matrix.lengths(VALIDATION))
         self.validation_users = np.sort(
-            np.random.default_rng(train.seed).permutation(candidates)[: train.validation_users]
+            np.random.default_rng(train.seed).permutation(candidates)[: int(train.validation_users)]
         )
-        self.state, self._sync = TrainState(), WorkerSync(group)
+        self.state, self._sync, self._validation_sync = TrainState(), WorkerSync(group), WorkerSync(group)
 
-    def fit(self, out: Location, claim: Location | None = None, origin: Origin = _FRESH) -> int:
+    def fit(self, out: Location, lock: Location | None = None, origin: Origin = _FRESH) -> int:
         """Train into `out`, from its newest checkpoint if it has one. Returns the signal that stopped it, or 0."""
-        checkpointer = Checkpointer(out, claim or out, self.config.checkpoint, self.model, self.fitter)
+        checkpointer = Checkpointer(out, lock or out, self.config.checkpoint, self.model, self.fitter)
         self.state = now = checkpointer.restore(self.link)
-        if origin.weights:
+        if origin.weights and now == TrainState():
+            self.group.run_on_all(partial(require_seen, origin.weights.manifest))
             self.group.run_on_all(partial(transfer_weights, origin.weights, self.model, self.fitter, self.store))
         run = self.group.run_on_leader(
             partial(RunFolder.begin, out, self.config, self.store, self.execution, now.epochs, origin)
@@ -103,8 +112,8 @@ class Trainer:
     def fit_in_memory(self, should_stop: Callable[[EpochEnded], bool]) -> bool:
         """Train with no run folder, showing each epoch to `should_stop`. Returns whether training reached its end."""
         with tensor_cores(self.config.train.precision == "bf16"), torch.enable_grad():
-            for record in filter(None, self._loop()):
-                if should_stop(EpochEnded(record, self.state.best_epoch)):
+            for record in self._loop():
+                if record and should_stop(EpochEnded(record, self.state.best_epoch)):
                     break
         return self._is_done()
 
@@ -143,28 +152,47 @@ class Trainer:
         return now.epochs >= int(train.epochs) or now.epochs - now.best_epoch >= int(train.patience)
 
     def epoch(self) -> Iterator[dict[str, float] | None]:
-        """Train the rest of the current epoch. Yields None at each pulse, and then the epoch's record."""
+        """Finish the current epoch. Yields None wherever the workers may save or stop, and then the epoch's record."""
+        now, watch = self.state, self.fitter.watch
+        if now.unvalidated is None:
+            now.unvalidated = yield from self._steps()
+        try:
+            with watch(EVALUATION):
+                scores = self._validate(now.epochs + 1, self._stop_if_asked)
+        except _InterruptedError:
+            yield None
+            with watch(EVALUATION):  # for a caller that goes on regardless
+                scores = self._validate(now.epochs + 1)
+        record = now.unvalidated | scores | {f"seconds/{EVALUATION}": watch.read()[EVALUATION]}
+        watch.restart()
+        now.epochs, now.batches, now.unvalidated = now.epochs + 1, 0, None
+        yield record
+
+    def _steps(self) -> Generator[None, None, dict[str, float]]:
+        """Take the epoch's remaining steps, and return its record without the validation."""
         fitter, now, done_before = self.fitter, self.state, self.state.batches
         fitter.bytes_sent = 0
         for part in fitter.epoch(now.epochs + 1, now.batches):
             now.batches += 1
             if self._sync.due_after_step() and part < 1:
                 fitter.metrics(reset=False)
-                self.link.report(Advanced(now.epochs + 1, round(part * self._users)))
+                self.link.report(Advanced(now.epochs + 1, part))
                 yield None
         steps = now.batches - done_before
-        users = self._users * steps / now.batches
-        now.epochs, now.batches = now.epochs + 1, 0
-        record = {"epoch": now.epochs, **fitter.metrics(reset=True)}
+        record = {"epoch": now.epochs + 1, **fitter.metrics(reset=True)}
         self._require_finite_weights()
-        with fitter.watch(EVALUATION):
-            record |= self._validate()
-        yield record | self._costs(users, steps)
+        return record | self._costs(self._users * steps / now.batches, steps)
+
+    def _stop_if_asked(self, part: float) -> None:
+        if part < 1 and self._validation_sync.due_after_step():
+            self.link.report(Advanced(self.state.epochs + 1, part, validating=True))
+            if self._validation_sync.agree(False, self.link.stop_signal()).stop_signal:
+                raise _InterruptedError
 
     def _save_epoch(self, record: dict[str, float], run: RunFolder, checkpointer: Checkpointer) -> None:
         now = self.state
         with self.fitter.watch(SAVING):
-            checkpointer.require_claim()
+            checkpointer.require_lock()
             self.group.run_on_leader(partial(run.append_metrics, record))
             if now.best_epoch == now.epochs:
                 checkpointer.keep_best(now.epochs)
@@ -177,26 +205,31 @@ class Trainer:
         if not math.isfinite(self.group.all_reduce(size)):
             raise DivergedError(f"a weight overflowed by step {self.fitter.steps}")
 
-    def _validate(self) -> dict[str, float]:
-        if not len(self.validation_users):
-            return {}
-        scores, dial = self._scores(), self.model.dial
-        if dial is None:
-            return scores
-        place = start = min(range(len(dial.values)), key=lambda place: abs(dial.values[place] - float(dial.value)))
-        for step in (1, -1) if self.state.epochs % EPOCHS_A_DIALLING == 0 else ():
-            while (place - start) * step >= 0 and place + step in range(len(dial.values)):
-                dial.value.fill_(dial.values[place + step])
-                if self._merit(tried := self._scores()) <= self._merit(scores):
-                    break
-                scores, place = tried, place + step
-        dial.value.fill_(dial.values[place])
-        return scores | {f"{SOLVE}/{dial.name}": dial.values[place]}
+    def _validate(self, epoch: int, after_round: Callable[[float], None] = lambda part: None) -> dict[str, float]:
+        users = self.validation_users
 
-    def _scores(self) -> dict[str, float]:
-        tally = tally_lists(self.model, self.loader, self.validation_users, VALIDATION, self.group)
-        means = tally.means(len(self.validation_users), self.group)
-        return {f"validation/{name}": value for name, value in means.items()}
+        def score() -> dict[str, float]:
+            tally = tally_lists(self.model, self.loader, users, VALIDATION, self.group, after_round=after_round)
+            return {f"validation/{name}": value for name, value in tally.means(len(users), self.group).items()}
+
+        if not len(users):
+            return {}
+        setting = self.model.tuned_setting() if isinstance(self.model, TunesOnValidation) else None
+        if setting is None:
+            return score()
+        scores, values, before = score(), setting.values, float(setting.value)
+        place = start = min(range(len(values)), key=lambda place: abs(values[place] - before))
+        try:
+            for step in (1, -1) if epoch % EPOCHS_BETWEEN_TUNINGS == 0 else ():
+                while (place - start) * step >= 0 and place + step in range(len(values)):
+                    setting.value.fill_(values[place + step])
+                    if self._merit(tried := score()) <= self._merit(scores):
+                        break
+                    scores, place = tried, place + step
+        finally:
+            setting.value.fill_(before)  # which a checkpoint must have, if this is interrupted
+        setting.value.fill_(values[place])
+        return scores | {f"{SOLVE}/{setting.name}": values[place]}
 
     def _merit(self, record: dict[str, float]) -> float:
         metric = self.config.train.metric
@@ -205,7 +238,6 @@ class Trainer:
     def _costs(self, users: float, steps: int) -> dict[str, float]:
         watch, phases = self.fitter.watch, self.fitter.activities
         seconds = dict.fromkeys(("data", *phases, COMMUNICATION, EVALUATION, SAVING), 0.0) | watch.read()
-        watch.restart()
         mine = sum(seconds[phase] for phase in phases), memory.peak(self.group.device)
         busy, peaks = self.group.all_gather(torch.tensor(mine, dtype=torch.float64, device=self.group.device)).T.cpu()
         return {

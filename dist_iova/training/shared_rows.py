@@ -1,4 +1,4 @@
-"""The training rows as a model that solves something is lent them, with its work split over the workers."""
+"""The training rows for a closed form or least squares, with its work split over the workers."""
 
 from collections.abc import Callable
 from typing import Any

@@ -3,17 +3,21 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dist_iova.config import TrainSettings
+from dist_iova.errors import InputError
+from dist_iova.models.abilities import BeginsEpochs, EndsEpochs, HasClosedForm
 from dist_iova.models.base import Activations, Trained
 from dist_iova.ops.batch import Batch
+from dist_iova.ops.layers import Head
 from dist_iova.ops.sampled import Sampler
 from dist_iova.parallel.group import Group
+from dist_iova.runs.notes import Counters
 from dist_iova.store.loader import BatchLoader
 from dist_iova.store.matrix import TRAIN
 from dist_iova.store.rows import Rows
@@ -40,7 +44,7 @@ class Stepper(Fitter):
         sampler: Sampler | None,
         graphs: Graphs | None,
     ) -> None:
-        super().__init__(group, [phase.name for phase in model.phases()] + [SOLVE] * model.solves_first)
+        super().__init__(group, [phase.name for phase in model.phases()] + [SOLVE] * isinstance(model, HasClosedForm))
         self._model, self._catalogue, self._loader, self._users = (
             model,
             model.catalogue,
@@ -63,14 +67,16 @@ class Stepper(Fitter):
         passes = range(self._model.passes)
         batches = [batch for _ in passes for batch in np.split(rng.permutation(users), range(size, len(users), size))]
         if not batches_done:
-            if number == 1 and self._model.solves_first:
+            if number == 1 and isinstance(self._model, HasClosedForm):
                 with self.group.intercepted(self._measured), self.watch(SOLVE), torch.no_grad():
                     self._model.solve_first(SharedRows(self._loader.matrix, self.group))
-            self._model.begin_epoch()
+            if isinstance(self._model, BeginsEpochs):
+                self._model.begin_epoch()
         for place, block in enumerate(self._loader.blocks(batches[batches_done:]), batches_done):
             self.step(block.rows(TRAIN), place * len(passes) // len(batches))
             yield (place + 1) / len(batches)
-        self._model.end_epoch()
+        if isinstance(self._model, EndsEpochs):
+            self._model.end_epoch()
 
     def step(self, everyone: Rows, in_pass: int = 0) -> None:
         """Train on a global batch, of which this worker takes its share."""
@@ -91,7 +97,8 @@ class Stepper(Fitter):
         self._users_by_phase.update({runner.phase.name: everyone.size * runner.phase.repeats for runner in due})
 
     def metrics(self, *, reset: bool) -> dict[str, float]:
-        """Means over users."""
+        """Return means over users."""
+        self._require_unscaled_heads()
         means = {
             f"{phase}/{name}": total / self._users_by_phase[phase]
             for phase, totals in self._metric_totals().items()
@@ -110,21 +117,29 @@ class Stepper(Fitter):
                 state |= {f"optimizer/{runner.phase.name}/{name}": tensor for name, tensor in added.items()}
         return narrow, wide
 
-    def counters(self) -> dict[str, Any]:
-        metrics = {"figures": self._metric_totals(), "users": dict(self._users_by_phase)}
-        return {"steps": self.steps, "epochs": self._epochs.item(), **metrics}
+    def counters(self) -> Counters:
+        totals, users = self._metric_totals(), dict(self._users_by_phase)
+        return Counters(steps=self.steps, epochs=self._epochs.item(), metric_totals=totals, users=users)
 
-    def restored(self, counters: dict[str, Any]) -> None:
-        self.steps, self._users_by_phase = counters["steps"], Counter(counters["users"])
+    def restored(self, counters: Counters) -> None:
+        self.steps, self._users_by_phase = counters.steps, Counter(counters.users)
         self._step.fill_(self.steps)
-        self._epochs.fill_(counters["epochs"])
+        self._epochs.fill_(counters.epochs)
         for runner in self.runners:
-            totals = counters["figures"].get(runner.phase.name, {})
+            totals = counters.metric_totals.get(runner.phase.name, {})
             runner.metric_names = list(totals)
             runner.metric_sums = self._epochs.new_tensor(list(totals.values())) * self.group.is_leader
             for table in runner.tables.values():
                 if table.rounded is not None:
                     table.rounded.copy_(table.padded)
+
+    def _require_unscaled_heads(self) -> None:
+        for name, module in self._model.named_modules():
+            if isinstance(module, Head) and self.group.all_reduce(module.scaling_error.abs()):
+                raise InputError(
+                    f"The model {self._model.settings.name} scales the loss of `{name}`, or leaves it out of `loss`. "
+                    "A Head applies its gradient as it is called: add its loss unscaled, and weight the other terms."
+                )
 
     def _metric_totals(self) -> dict[str, dict[str, float]]:
         return {

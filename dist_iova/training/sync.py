@@ -7,7 +7,7 @@ import torch
 
 from dist_iova.parallel.group import Group
 
-SECONDS_APART = 1.0  # a pulse makes the host wait for the device, and the workers for each other
+SECONDS_APART = 1.0  # agreeing makes the host wait for the device, and the workers for each other
 
 
 class Decision(NamedTuple):

@@ -36,11 +36,11 @@ def dense_definition(rows, items, neighbours, kept, penalty):
 def test_the_regression_is_its_dense_definition(neighbours, kept, store, monkeypatch):
     monkeypatch.setattr(item_item, "LEAST_KEPT", kept)
     monkeypatch.setattr(item_item, "GRAM_VALUES_AT_ONCE", 70 * neighbours**2)
-    lent = SharedRows(store.matrix, ALONE)
+    data = SharedRows(store.matrix, ALONE)
     layer = item_item.ItemItem(open_catalogue(store.summary, "numba", "fp32", ALONE), neighbours)
-    layer.fit(lent.rows, 7.0, 0.5, lent.split)
+    layer.fit(data.rows, 7.0, 0.5, data.split)
     found = layer(rows_of(*([item] for item in range(203))))[:, :203]
-    assert found.numpy() == pytest.approx(dense_definition(lent.rows, 203, neighbours, kept, 7.0), abs=1e-5)
+    assert found.numpy() == pytest.approx(dense_definition(data.rows, 203, neighbours, kept, 7.0), abs=1e-5)
 
 
 def test_a_very_long_row_is_thinned_evenly(monkeypatch):
@@ -71,8 +71,7 @@ def test_validation_moves_the_share_towards_the_part_that_is_right(store):
     trainer = trainer_for(PLUS, store)
     run_epoch(trainer)
     trainer.model.averaged.head.bias.values.normal_(0, 3, generator=torch.Generator().manual_seed(0))
-    trainer.state.epochs = 4
-    assert trainer._validate()["solve/share"] == 0.1
+    assert trainer._validate(4)["solve/share"] == 0.1
     assert float(trainer.model.share) == pytest.approx(0.1)
 
 

@@ -14,17 +14,21 @@ from dist_iova.ops.batch import Batch
 from dist_iova.ops.noise import Dropout, Stream
 from dist_iova.ops.plain import PlainOps
 from dist_iova.ops.select import open_catalogue
+from dist_iova.store.manifest import StoreSummary
 from dist_iova.store.matrix import TRAIN
 from dist_iova.training.phase import PhaseRunner
 from helpers import ALONE, SMALL, distance, rows_of, run_epoch, trainer_for, weights_of
 
+SUMMARY = StoreSummary(
+    users=9, items=70, interactions=99, train=99, validation=0, test=0, training_users=9, training_ratings=0
+)
 both_models = pytest.mark.parametrize("name", ["iova", "mult-vae"])
 
 
 def build(settings, items=70, precision="fp32"):
     model = models.build(
         models.configure(settings),
-        open_catalogue({"items": items, "users": 9, "training_users": 9, "train": 99}, "numba", precision, ALONE),
+        open_catalogue(SUMMARY.model_copy(update={"items": items}), "numba", precision, ALONE),
     )
     model.initialise(0, torch.full((items,), 0.1))
     return model
@@ -35,7 +39,7 @@ def batch_of(rows, model):
 
 
 def fit_discriminator(mean):
-    """Train T on posteriors that are all N(mean, I). Returns it with its last figures."""
+    """Train T on posteriors that are all N(mean, I). Returns it with its last metrics."""
     model = build({"model.latent": len(mean), "model.discriminator_layers": [64, 64]})
     runner = PhaseRunner(model.phases()[1], model.catalogue, ALONE, graphed=False, sparse=False)
     batch = batch_of(rows_of(*[[]] * 2048), model)

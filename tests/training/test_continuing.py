@@ -8,14 +8,14 @@ import pytest
 import torch
 
 import dist_iova
-from dist_iova import InputError, models
+from dist_iova import InputError
 from dist_iova.preparing.synthetic import planted_tastes
 from dist_iova.runs.folder import RunFolder
+from dist_iova.runs.notes import CheckpointNotes
 from dist_iova.runs.snapshot import Snapshot, Tensors
 from dist_iova.store.matrix import EVERYTHING, TEST, TRAIN, VALIDATION, Parts
 from dist_iova.training.events import Link
-from dist_iova.training.job import TrainingJob
-from dist_iova.training.transfer.warm_start import warm_config
+from dist_iova.training.request import TrainingRequest
 from dist_iova.training.transfer.weights import transfer_weights
 from helpers import ALONE, course, distance, events, on_ranks, trainer_for, weights_of
 
@@ -54,7 +54,7 @@ def test_weights_and_moments_follow_their_ids(days, tmp_path):
     transfer_weights(run, trainer.model, trainer.fitter, days[1])
     narrow, wide = trainer.fitter.optimizer_state()
     now = Tensors.of(trainer.model).narrow | Tensors.of(trainer.model).wide | narrow | wide
-    checkpoint = Snapshot.open(Snapshot.complete_in(run.path / "checkpoints")[-1])
+    checkpoint = Snapshot.open(Snapshot.complete_in(run.path / "checkpoints")[-1], CheckpointNotes)
     before = {name: tensor for name, _, tensor in checkpoint.chunks(now, range(150))}
     for table, role in (("bag.weight", "item"), ("head.bias", "item"), ("users", "user")):
         old, new = (getattr(store, f"{role}_ids").to_pylist() for store in days[:2])
@@ -96,10 +96,13 @@ def test_events_that_leave_the_log_and_come_back_are_not_held_out(days, yesterda
 
 def test_restarted_workers_keep_a_warm_starts_short_schedule(yesterday, tmp_path):
     store = dist_iova.prepare(day(1), tmp_path / "data", split="none")
+    job = TrainingRequest(store, tmp_path / "run", {"train.device": "cpu"}, warm_start=yesterday.path).resolve()
+    kept = []
     for _ in range(2):
-        job = TrainingJob(store, tmp_path / "run", tmp_path / "run", yesterday.path, False, ALONE, Link())
-        job.run(models.configure({"model.latent": 8, "train.device": "cpu"}))
+        job.run(ALONE, Link())
+        kept.append(weights_of(tmp_path / "run"))
         assert len(RunFolder.open(tmp_path / "run").metrics()) == 12
+    assert distance(*kept) == 0
 
 
 def test_a_refit_spares_a_folder_of_the_users_and_outlives_the_run_that_it_started_from(days, yesterday, tmp_path):
@@ -143,8 +146,8 @@ def test_a_warm_start_with_no_item_in_common_is_refused(yesterday, tmp_path):
 
 def _continue(group, store, out, warm):
     for layout in ("users", "items"):
-        config = warm_config(RunFolder.open(warm), store, QUICK | {"parallel.layout": layout})
-        TrainingJob(store, out / layout, out / layout, warm, True, group, Link()).run(config)
+        request = TrainingRequest(store, out / layout, QUICK | {"parallel.layout": layout}, warm_start=warm, refit=True)
+        request.resolve().run(group, Link())
 
 
 def test_a_warm_start_and_its_refit_are_the_same_resumed_and_on_several_workers(days, yesterday, tmp_path):

@@ -11,9 +11,12 @@ from unittest.mock import Mock, patch
 import pytest
 
 import dist_iova
+from dist_iova.evaluation import ranking
 from dist_iova.runs import snapshot
 from dist_iova.runs.folder import RunFolder
-from dist_iova.training import sync as pulse
+from dist_iova.runs.notes import CheckpointNotes
+from dist_iova.training import sync
+from dist_iova.training.events import Advanced
 from dist_iova.training.stepper import Stepper
 from helpers import SMALL, as_words, course, distance, isolated, loopback_only, on_ranks, trainer_for, weights_of
 
@@ -65,7 +68,7 @@ def test_ctrl_c_saves_first_and_the_run_goes_on_bit_for_bit(store, case, tmp_pat
             signal.raise_signal(signal.SIGINT)
 
     monkeypatch.setattr(Stepper, "step", interrupted)
-    monkeypatch.setattr(pulse, "SECONDS_APART", 0)
+    monkeypatch.setattr(sync, "SECONDS_APART", 0)
     for stop in stops:
         with pytest.raises(KeyboardInterrupt):
             train(store, tmp_path / "run", CASES[case])
@@ -88,7 +91,7 @@ def test_only_the_newest_checkpoints_and_their_weights_are_kept(store, keep, tmp
     run = train(store, tmp_path, FOUR | {"checkpoint.keep": keep, "checkpoint.every_seconds": 0})
     assert len(checkpoints(tmp_path)) == keep
     assert checkpoints(tmp_path)[-1].name == "epoch-0000004-batch-000000000"
-    needed = {snapshot.Snapshot.open(path).notes["standing"]["best_epoch"] for path in checkpoints(tmp_path)}
+    needed = {snapshot.Snapshot.open(path, CheckpointNotes).notes.state.best_epoch for path in checkpoints(tmp_path)}
     assert {int(path.name[6:]) for path in (tmp_path / "weights").iterdir()} == needed
     assert run.best_epoch == max(needed)
 
@@ -170,7 +173,7 @@ def _go_on(group, store, folder, legs):
             return 15 * (group.rank == group.size - 1 and trainer.fitter.steps == stop)
 
         trainer.link = trainer.link._replace(stop_signal=stop_signal)
-        with patch.object(pulse, "SECONDS_APART", 0):
+        with patch.object(sync, "SECONDS_APART", 0):
             assert trainer.fit(folder / name) == (15 if stop else 0)
 
 
@@ -215,10 +218,10 @@ def test_a_users_own_files_are_never_removed_or_served(store, whole, half, tmp_p
 
 
 def test_workers_stop_once_their_folder_has_been_taken_over(store, tmp_path):
-    (claim := tmp_path / "claim").touch()
-    trainer = trainer_for(FOUR, store, report=lambda event: hasattr(event, "record") and claim.unlink())
+    (lock := tmp_path / "lock").touch()
+    trainer = trainer_for(FOUR, store, report=lambda event: hasattr(event, "record") and lock.unlink())
     with pytest.raises(dist_iova.DistIovaError, match="taken over"):
-        trainer.fit(tmp_path / "run", claim)
+        trainer.fit(tmp_path / "run", lock)
     assert not list(tmp_path.glob("run/*/epoch-*"))
 
 
@@ -228,3 +231,24 @@ def test_a_save_that_fails_after_ctrl_c_is_reported(store, tmp_path, monkeypatch
     with pytest.raises(KeyboardInterrupt):
         train(store, tmp_path, FOUR)
     assert "No space left" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["iova-plus", "ease"])
+def test_a_signal_ends_a_validation_and_the_run_goes_on_bit_for_bit(name, store, tmp_path, monkeypatch):
+    monkeypatch.setitem(ranking._USERS_AT_ONCE, "cpu", 200)
+    monkeypatch.setattr(sync, "SECONDS_APART", 0)
+    settings = {"model.name": name, "train.epochs": 4, "train.patience": 4, "train.device": "cpu"}
+    wanted = train(store, tmp_path / "whole", settings)
+    # The second stop falls among the trials of iova-plus's share.
+    for epoch, rounds in ((1, 1), (4, 3 if name == "iova-plus" else 2)):
+        seen = []
+
+        def report(event, epoch=epoch, seen=seen):
+            if isinstance(event, Advanced) and event.validating and event.epoch == epoch:
+                seen.append(event.part)
+
+        trainer = trainer_for(settings, store, report=report)
+        trainer.link = trainer.link._replace(stop_signal=lambda seen=seen, rounds=rounds: 15 * (len(seen) >= rounds))
+        assert trainer.fit(tmp_path / "run") == 15
+        assert (len(seen), len(RunFolder.found_at(tmp_path / "run").metrics())) == (rounds, epoch - 1)
+    assert_same_run(train(store, tmp_path / "run"), wanted)

@@ -6,13 +6,16 @@ import pytest
 import torch
 
 import dist_iova
+from dist_iova import models
 from dist_iova.preparing.synthetic import planted_tastes
 from dist_iova.runs.folder import RunFolder
-from dist_iova.store import loader as loader
+from dist_iova.store import loader
 from dist_iova.store.matrix import EVERYTHING
-from dist_iova.training import checkpointer as checkpointer
+from dist_iova.training import checkpointer
 from dist_iova.training.loop import Trainer
-from helpers import CPU, SMALL, distance, trainer_for, weights_of
+from dist_iova.training.planning.memory import Planner
+from dist_iova.training.planning.resolve import resolve_for_data
+from helpers import CPU, SMALL, distance, run_epoch, trainer_for, weights_of
 
 
 def test_each_epoch_logs_losses_health_metrics_and_times(run):
@@ -86,7 +89,12 @@ def test_a_run_that_fails_later_keeps_its_earlier_best(store, run, tmp_path, fai
     assert distance(weights_of(tmp_path / "run"), weights_of(run)) == 0
     assert len(RunFolder.open(tmp_path / "run").metrics()) == 3
     with pytest.raises(dist_iova.InputError, match="did not finish"):
-        RunFolder.open(tmp_path / "run").require_finished()
+        dist_iova.evaluate(tmp_path / "run")
+    assert dist_iova.evaluate(tmp_path / "run", unfinished=True) == dist_iova.evaluate(run)
+    warm = {"warm_start": tmp_path / "run", "settings": {"train.epochs": 1}, "quiet": True}
+    with pytest.raises(dist_iova.InputError, match="did not finish"):
+        dist_iova.train(store, tmp_path / "next", **warm)
+    assert dist_iova.train(store, tmp_path / "next", unfinished=True, **warm).finished
 
 
 def test_training_in_memory_is_the_same_loop_and_can_be_stopped(store, run):
@@ -131,3 +139,37 @@ def test_evaluate_follows_a_moved_store_and_refuses_another(store, tmp_path):
     dist_iova.prepare(planted_tastes(601, 203, 12_000, tastes=7), data, seed=1)
     with pytest.raises(dist_iova.InputError, match="is not the data that"):
         dist_iova.evaluate(run)
+
+
+@pytest.mark.parametrize("factor", [lambda batch: 0.5, lambda batch: 1 - batch.epochs.float() / 2, None])
+@pytest.mark.parametrize("name", ["mult-dae", "recvae"])  # the second trains a head alone
+def test_a_heads_loss_that_is_scaled_or_dropped_is_refused(name, factor, store, monkeypatch):
+    kind = models.find(name)
+    usual = kind.reconstruction
+
+    def scaled(model, batch, activations):
+        loss = usual(model, batch, activations)["loss"]
+        return {"loss": loss * factor(batch) if factor else loss.detach()}
+
+    monkeypatch.setattr(kind, "reconstruction", scaled)
+    narrow = {"model.width": 8, "model.latent": 4} if name == "recvae" else {}
+    with pytest.raises(dist_iova.InputError, match="scales the loss of `head`"):
+        run_epoch(trainer_for({"model.name": name, "train.device": "cpu"} | narrow, store))
+
+
+def test_validation_scores_fewer_users_as_the_catalogue_grows(store):
+    def users(items):
+        summary = store.summary.model_copy(update={"items": items})
+        return resolve_for_data(models.configure({}), summary).train.validation_users
+
+    assert [users(items) for items in (40_000, 340_000, 10**7)] == [20_000, 3158, 2000]
+
+
+def test_scratch_on_the_host_is_not_charged_to_a_gpu(store, monkeypatch):
+    def needs(device):
+        config = resolve_for_data(models.configure({"train.device": device}), store.summary)
+        return Planner(config, store.summary).training_bytes("users", 1)
+
+    before = needs("cpu"), needs("cuda")
+    monkeypatch.setattr("dist_iova.models.iova_plus.GRAM_VALUES_AT_ONCE", 0)
+    assert (before[0] - needs("cpu"), before[1] - needs("cuda")) == (4 * 203 * 128**2, 0)

@@ -36,7 +36,7 @@ class Cdae(Trained):
     def __init__(self, settings: CdaeSettings, catalogue: Catalogue) -> None:
         super().__init__(settings, catalogue)
         self.bag = Bag(catalogue, settings.width)
-        self.users = UserTable(catalogue, settings.width, starts_at_zero=True)  # which is also a stranger's
+        self.users = UserTable(catalogue, settings.width, starts_at_zero=True)  # which is also a cold user's
         self.head = Head(catalogue, settings.width, "bernoulli")
 
     def phases(self) -> list[Phase]:

@@ -1,14 +1,15 @@
 """MacridVAE (Ma, Zhou, Cui, Yang and Zhu, 2019): items fall into concepts, and a user has a direction in each."""
 
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
 from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
-from dist_iova.config import Fraction, ModelSettings, OptimizerSettings
+from dist_iova.config import Fraction, ModelSettings, OptimizerSettings, Statistics, TrainingDefaults
+from dist_iova.models.abilities import Scratch
 from dist_iova.models.base import Activations, Metrics, Phase, Trained
 from dist_iova.models.layers import Dense, Gaussian, warmed
 from dist_iova.models.search_space import LEARNING_RATE, Space, log_uniform, uniform
@@ -32,6 +33,10 @@ class MacridVaeSettings(ModelSettings):
     warmup_epochs: NonNegativeFloat = 1.0
     optimizer: OptimizerSettings = OptimizerSettings(learning_rate=2e-3)
 
+    def training_defaults(self, data: Statistics) -> TrainingDefaults:
+        # A batch holds concepts × items values a user.
+        return TrainingDefaults(batch_size=min(max(data.users // 32, 32), 256))
+
 
 class MacridVae(Trained):
     Settings = MacridVaeSettings
@@ -52,13 +57,8 @@ class MacridVae(Trained):
         self.encoder = Dense(catalogue, settings.latent, 2 * settings.latent)
         self.ranker = Ranker(catalogue)
 
-    def training_defaults(self) -> dict[str, Any]:
-        return {
-            "batch_size": min(max(self.catalogue.users // 32, 32), 256)
-        }  # a batch holds concepts × items values a user
-
-    def scratch_values(self, rows: int) -> int:
-        return (self.settings.concepts + 3) * rows * self.catalogue.items
+    def scratch(self, rows: int) -> Scratch:
+        return Scratch((self.settings.concepts + 3) * rows * self.catalogue.items)
 
     def phases(self) -> list[Phase]:
         network = nn.ModuleList([self.items, self.bag, self.prototypes, self.encoder])

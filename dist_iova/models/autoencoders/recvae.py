@@ -1,13 +1,13 @@
 """RecVAE (Shenbin, Alekseev, Tutubalina, Malykh and Nikolenko, 2020): a deep encoder, held near its earlier self."""
 
 import math
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from dist_iova.config import Fraction, ModelSettings, OptimizerSettings
+from dist_iova.config import Fraction, ModelSettings, OptimizerSettings, Statistics, TrainingDefaults
 from dist_iova.models.base import Activations, Metrics, Phase, Trained
 from dist_iova.models.layers import Gaussian, Residual
 from dist_iova.models.search_space import LEARNING_RATE, Space, log_uniform, uniform
@@ -30,6 +30,9 @@ class RecVaeSettings(ModelSettings):
     decoder_passes: PositiveInt = 1
     optimizer: OptimizerSettings = OptimizerSettings(learning_rate=5e-4)
     decoder_optimizer: OptimizerSettings = OptimizerSettings(learning_rate=1e-3)
+
+    def training_defaults(self, data: Statistics) -> TrainingDefaults:
+        return TrainingDefaults(patience=8)
 
 
 class Encoder(Residual):
@@ -60,9 +63,6 @@ class RecVae(Trained):
     @property
     def passes(self) -> int:
         return self.settings.encoder_passes + self.settings.decoder_passes
-
-    def training_defaults(self) -> dict[str, Any]:
-        return {"patience": 8}
 
     def phases(self) -> list[Phase]:
         settings, turn = self.settings, self.settings.encoder_passes

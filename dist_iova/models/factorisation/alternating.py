@@ -5,8 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from dist_iova.models.base import Factors, Solved, TrainingRows
-from dist_iova.ops.layers import Catalogue, Ranker, Table, rows_at_once
+from dist_iova.config import ModelSettings, Statistics, TrainingDefaults
+from dist_iova.models.abilities import TrainingRows
+from dist_iova.models.base import Factors, Solved
+from dist_iova.ops.layers import Catalogue, Ranker, Table
 from dist_iova.ops.least_squares import RowSolver
 from dist_iova.ops.user_table import UserTable
 from dist_iova.store.rows import Rows
@@ -14,8 +16,13 @@ from dist_iova.store.rows import Rows
 SWEEP_STEPS, FOLD_IN_STEPS = 2, 8  # of conjugate gradients; a sweep starts from the last one's vectors
 
 
+class AlternatingSettings(ModelSettings):
+    def training_defaults(self, data: Statistics) -> TrainingDefaults:
+        return TrainingDefaults(epochs=30, patience=3)
+
+
 class Alternating(Solved):
-    carries_over = True
+    warm_starts = True
 
     def __init__(self, settings: Any, catalogue: Catalogue) -> None:
         super().__init__(settings, catalogue)
@@ -23,9 +30,6 @@ class Alternating(Solved):
         self.items, self.ranker = Table(catalogue, settings.factors), Ranker(catalogue)
         self._sides: tuple[Rows, Rows] | None = None
         self._fold_in: RowSolver | None = None  # for the items as they are
-
-    def training_defaults(self) -> dict[str, Any]:
-        return {"patience": 3, "epochs": 30}
 
     @property
     @abstractmethod
@@ -69,5 +73,5 @@ class Alternating(Solved):
         return data.split(
             rows.size,
             lambda part: solver.solve(rows.take(part), ridge[part], SWEEP_STEPS, vectors[part]),
-            rows_at_once(width, vectors.device),
+            self.catalogue.rows_at_once(width),
         )

@@ -1,12 +1,12 @@
 """ENMF (Chen, Zhang, Zhang, Liu and Ma, 2020): squared error over every item, at the cost of the touched ones."""
 
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from dist_iova.config import Auto, Fraction, ModelSettings, OptimizerSettings
+from dist_iova.config import Auto, Fraction, ModelSettings, OptimizerSettings, Statistics
 from dist_iova.models.base import Activations, Factors, Metrics, Phase, Trained
 from dist_iova.models.search_space import LEARNING_RATE, Space, log_uniform, uniform
 from dist_iova.ops.batch import Batch
@@ -25,6 +25,10 @@ class EnmfSettings(ModelSettings):
     negative_weight: Fraction | Auto = "auto"
     optimizer: OptimizerSettings = OptimizerSettings(learning_rate=1e-2)
 
+    def resolved(self, data: Statistics) -> Self:
+        """Join the authors' 0.5 on MovieLens-1M and 0.05 on Yelp by a power of the density."""
+        return self.filled(negative_weight=min(5 * data.density**0.7, 0.5))
+
 
 class Enmf(Trained):
     Settings = EnmfSettings
@@ -41,9 +45,7 @@ class Enmf(Trained):
         self.users, self.items = UserTable(catalogue, settings.factors), Table(catalogue, settings.factors)
         self.importance = nn.Parameter(torch.full((settings.factors,), 0.1))
         self.ranker = Ranker(catalogue)
-        # The authors' 0.5 on MovieLens-1M and 0.05 on Yelp, joined by a power of the density.
-        given = settings.negative_weight
-        self.negative_weight = min(5 * catalogue.density**0.7, 0.5) if given == "auto" else given
+        self.negative_weight = float(settings.negative_weight)
         self._fold_in: tuple[RowSolver, Tensor] | None = None  # for the items as they are
 
     def phases(self) -> list[Phase]:

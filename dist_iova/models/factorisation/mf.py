@@ -1,24 +1,27 @@
 """Matrix factorisation of explicit ratings. It fits what is left of each rating after its item's mean."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from dist_iova.config import ModelSettings
-from dist_iova.models.base import TrainingRows
-from dist_iova.models.factorisation.alternating import Alternating
+from dist_iova.config import Statistics, TrainingDefaults
+from dist_iova.models.abilities import TrainingRows
+from dist_iova.models.factorisation.alternating import Alternating, AlternatingSettings
 from dist_iova.models.search_space import Space, log_uniform
 from dist_iova.ops.layers import Catalogue
 from dist_iova.store.rows import Rows
 
 
-class MfSettings(ModelSettings):
+class MfSettings(AlternatingSettings):
     factors: PositiveInt = 32
     penalty: PositiveFloat = 4.0  # λ, in standard deviations of the ratings
     penalty_per_rating: NonNegativeFloat = 0.05  # added to it
     shrink: NonNegativeFloat = 10.0  # how many ratings at the overall mean each item's mean starts with
+
+    def training_defaults(self, data: Statistics) -> TrainingDefaults:
+        return super().training_defaults(data)._replace(metric="rmse")
 
 
 class Mf(Alternating):
@@ -29,16 +32,12 @@ class Mf(Alternating):
         "model.penalty_per_rating": log_uniform(5e-3, 0.3),
     }
     settings: MfSettings
-    predicts_ratings = True
     traceable = False
     scale: Tensor  # the ratings' least, greatest and standard deviation
 
     def __init__(self, settings: MfSettings, catalogue: Catalogue) -> None:
         super().__init__(settings, catalogue)
         self.register_buffer("scale", torch.zeros(3))
-
-    def training_defaults(self) -> dict[str, Any]:
-        return super().training_defaults() | {"metric": "rmse"}
 
     @property
     def unobserved_weight(self) -> float:
@@ -66,6 +65,6 @@ class Mf(Alternating):
         lengths = row[rated].bincount(minlength=rows.size)
         return Rows.of_lengths(item[rated].int(), lengths, (ratings - self.ranker.values[item])[rated])
 
-    def predict(self, history: Rows, row: Tensor, item: Tensor) -> Tensor:
+    def predict_ratings(self, history: Rows, row: Tensor, item: Tensor) -> Tensor:
         ratings = self.ops.pair_scores(self.embed(history), self.items.values, row, item) + self.ranker.values[item]
         return ratings.clamp(self.scale[0], self.scale[1])

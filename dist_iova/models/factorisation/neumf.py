@@ -9,13 +9,14 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
 from dist_iova.config import ModelSettings, OptimizerSettings
+from dist_iova.models.abilities import Scratch
 from dist_iova.models.base import Activations, Metrics, Phase, Trained
 from dist_iova.models.layers import Dense
 from dist_iova.models.search_space import LEARNING_RATE, Space, log_uniform, uniform
 from dist_iova.ops.batch import Batch
 from dist_iova.ops.constraints import Constraints
 from dist_iova.ops.interface import Ranking
-from dist_iova.ops.layers import Catalogue, Ranker, Table, rows_at_once
+from dist_iova.ops.layers import Catalogue, Ranker, Table
 from dist_iova.ops.pairs import gathered, pair_products, squared_lengths
 from dist_iova.ops.user_table import UserTable
 from dist_iova.store.rows import Rows
@@ -55,9 +56,9 @@ class NeuMf(Trained):
             self.network.extend([nn.ReLU(inplace=True), Dense(catalogue, fan_in, fan_out)])
         self.ranker = Ranker(catalogue)
 
-    def scratch_values(self, rows: int) -> int:
+    def scratch(self, rows: int) -> Scratch:
         pairs = rows * self.catalogue.events // self.catalogue.users * (1 + self.settings.negatives)
-        return 4 * pairs * sum(self.settings.layers)
+        return Scratch(4 * pairs * sum(self.settings.layers))
 
     def phases(self) -> list[Phase]:
         return [Phase("factors", self, self.classification, self.settings.optimizer)]
@@ -68,7 +69,7 @@ class NeuMf(Trained):
         row, item = row.repeat_interleave(1 + others.shape[1]), torch.cat([own[:, None], others], 1).flatten()
         (user_factors, user_part), (item_factors, item_part) = self._of_users(users), self._of_items(items)
         parts, pairs = torch.cat([user_part, item_part]), torch.stack([row, item + len(users)], 1)
-        chunks = pairs.split(rows_at_once(2 * parts.shape[1], parts.device))  # each stays in cache
+        chunks = pairs.split(self.catalogue.rows_at_once(2 * parts.shape[1]))  # each stays in cache
         logits = torch.cat([self.network(gathered(self.ops, parts, chunk)) for chunk in chunks])[:, 0]
         logits = (logits + pair_products(self.ops, user_factors, item_factors, row, item)).view(-1, 1 + others.shape[1])
         loss = batch.mean(F.softplus(-logits[:, 0])) + batch.mean(F.softplus(logits[:, 1:]))

@@ -1,19 +1,20 @@
 """EASE (Steck, 2019): each item regressed on all the others, in closed form."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from pydantic import PositiveFloat
 from torch import Tensor
 
-from dist_iova.config import Auto, ModelSettings
+from dist_iova.config import Auto, ModelSettings, Statistics, TrainingDefaults
 from dist_iova.errors import DistIovaError
-from dist_iova.models.base import Solved, TrainingRows
+from dist_iova.models.abilities import Scratch, TrainingRows
+from dist_iova.models.base import Solved
 from dist_iova.models.neighbourhood.knn import TIE_BREAK
 from dist_iova.models.search_space import Space, log_uniform
 from dist_iova.ops.constraints import Constraints
 from dist_iova.ops.interface import Ranking
-from dist_iova.ops.layers import Catalogue, Ranker, Table, aligned, rows_at_once
+from dist_iova.ops.layers import Catalogue, Ranker, Table, aligned
 from dist_iova.store.rows import Rows
 
 _CANDIDATES = 10
@@ -21,6 +22,9 @@ _CANDIDATES = 10
 
 class EaseSettings(ModelSettings):
     penalty: PositiveFloat | Auto = "auto"  # λ
+
+    def training_defaults(self, data: Statistics) -> TrainingDefaults:
+        return TrainingDefaults(patience=2)
 
 
 class Ease(Solved):
@@ -33,11 +37,8 @@ class Ease(Solved):
         self.weight, self.ranker = Table(catalogue, aligned(catalogue.items)), Ranker(catalogue)
         self._gram: Tensor | None = None
 
-    def training_defaults(self) -> dict[str, Any]:
-        return {"patience": 2}
-
-    def scratch_values(self, rows: int) -> int:
-        return 4 * self.catalogue.items**2  # the Gram matrix, its factor, and its inverse in parts and whole
+    def scratch(self, rows: int) -> Scratch:
+        return Scratch(4 * self.catalogue.items**2)  # the Gram matrix, its factor, and its inverse in parts and whole
 
     def rounds(self, validated: bool) -> int:
         return _CANDIDATES if validated and self.settings.penalty == "auto" else 1
@@ -49,7 +50,7 @@ class Ease(Solved):
     def solve(self, data: TrainingRows, round: int) -> dict[str, float]:
         items, penalty = self.catalogue.items, self._penalty(data.validated, round)
         if self._gram is None:
-            by_item, at_once = data.rows.transposed(items), rows_at_once(items, self.catalogue.device)
+            by_item, at_once = data.rows.transposed(items), self.catalogue.rows_at_once(items)
             self._gram = data.split(
                 items, lambda part: self.ops.sparse_product(by_item.take(part), data.rows, items), at_once
             )

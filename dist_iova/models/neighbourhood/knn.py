@@ -1,18 +1,19 @@
 """Nearest neighbours among items (Sarwar, Karypis, Konstan and Riedl, 2001) or among users."""
 
 from functools import cached_property
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import torch
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
-from dist_iova.config import Auto, ModelSettings
-from dist_iova.models.base import Solved, TrainingRows
+from dist_iova.config import Auto, ModelSettings, Statistics, TrainingDefaults
+from dist_iova.models.abilities import TrainingRows
+from dist_iova.models.base import Solved
 from dist_iova.models.search_space import Space, log_uniform
 from dist_iova.ops.constraints import Constraints
 from dist_iova.ops.interface import Ranking
-from dist_iova.ops.layers import Catalogue, Ranker, aligned, rows_at_once
+from dist_iova.ops.layers import Catalogue, Ranker, aligned
 from dist_iova.store.rows import COLD_USER, Rows
 
 TIE_BREAK = 1e-6  # times an item's frequency, so that items with no evidence come in order of popularity
@@ -26,6 +27,9 @@ class KnnSettings(ModelSettings):
     similarity: Literal["cosine", "pearson"] = "cosine"
     shrink: NonNegativeFloat = 0.0  # added to the product of the norms
     ratings: Literal["ignored", "raw", "centred"] = "ignored"
+
+    def training_defaults(self, data: Statistics) -> TrainingDefaults:
+        return TrainingDefaults(patience=len(_CANDIDATES))  # neighbouring candidates often tie
 
 
 class _Moments(NamedTuple):
@@ -50,9 +54,6 @@ class _Knn(Solved):
     @property
     def reads_ratings(self) -> bool:
         return self.settings.ratings != "ignored"
-
-    def training_defaults(self) -> dict[str, Any]:
-        return {"patience": len(_CANDIDATES)}  # neighbouring candidates often tie
 
     def rounds(self, validated: bool) -> int:
         return len(self._candidates(validated))
@@ -123,7 +124,7 @@ class ItemKnn(_Knn):
         self._pointing_at: dict[int, Rows] = {}  # by `kept`: for each item, those whose neighbour it is
 
     def _remember(self, data: TrainingRows, by_user: Rows) -> None:
-        (items, most), device = self.neighbours.shape, self.catalogue.device
+        items, most = self.neighbours.shape
         by_item = by_user.transposed(items)
         among = self._moments(by_item, self.catalogue.training_users, aligned(items))
 
@@ -131,7 +132,7 @@ class ItemKnn(_Knn):
             found = self._nearest(by_item.take(part), by_user, among, most)
             return torch.stack([found.items.int(), found.scores.view(torch.int32)], 1)
 
-        neighbours, similarities = data.split(items, find, rows_at_once(items, device)).unbind(1)
+        neighbours, similarities = data.split(items, find, self.catalogue.rows_at_once(items)).unbind(1)
         self.neighbours.copy_(neighbours)
         self.similarities.copy_(similarities.view(torch.float32))
 

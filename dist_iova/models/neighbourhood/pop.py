@@ -2,7 +2,8 @@
 
 from typing import Any, ClassVar
 
-from dist_iova.models.base import Solved, TrainingRows
+from dist_iova.models.abilities import TrainingRows
+from dist_iova.models.base import Solved
 from dist_iova.models.search_space import Space
 from dist_iova.ops.constraints import Constraints
 from dist_iova.ops.interface import Ranking

@@ -15,7 +15,7 @@ class ProgressDisplay:
     def __init__(self, quiet: bool = False) -> None:
         self._console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, soft_wrap=True)
         self._bar = Progress(
-            TextColumn("epoch {task.fields[epoch]}"),
+            TextColumn("epoch {task.fields[epoch]}{task.fields[stage]}"),
             BarColumn(),
             TextColumn("{task.fields[rate]:,.0f} users/s"),
             TimeRemainingColumn(),
@@ -25,7 +25,8 @@ class ProgressDisplay:
             redirect_stdout=False,
             disable=quiet or not self._console.is_terminal,
         )
-        self._task = self._bar.add_task("", epoch=1, rate=0, note="")
+        self._task = self._bar.add_task("", epoch=1, stage="", rate=0, note="")
+        self._validation_share = 0.0  # of the last epoch's time, so that the bar moves evenly and the time left holds
 
     def __call__(self, event: Event) -> None:
         match event:
@@ -44,8 +45,10 @@ class ProgressDisplay:
                 self._bar.start()
             case Notice(text):
                 log.warning("%s", text)
-            case Advanced(epoch, users_done):
-                self._bar.update(self._task, epoch=epoch, completed=(epoch - 1) * self._users + users_done)
+            case Advanced(epoch, part, validating):
+                share, stage = self._validation_share, f", validating ({part:.0%})" if validating else ""
+                done = epoch - share * (1 - part) if validating else epoch - 1 + (1 - share) * part
+                self._bar.update(self._task, epoch=epoch, stage=stage, completed=done * self._users)
                 self._bar.update(self._task, rate=self._bar.tasks[0].speed or 0)
             case EpochEnded(record, best_epoch):
                 metric = self._train.metric
@@ -54,8 +57,12 @@ class ProgressDisplay:
                 line = f"epoch {record['epoch']}  "
                 line += "".join(f"{name.partition('/')[2]} {record[name]:.5g}  " for name in metrics[:1])
                 line += f"{record['users_per_second']:,.0f} users/s"
+                seconds = sum(value for name, value in record.items() if name.startswith("seconds/"))
+                self._validation_share = record["seconds/evaluation"] / seconds
                 if score is not None:
                     line += f"  validation {metric} {score:.4f} (best: epoch {best_epoch})"
+                    line += f"  {seconds:.1f} s, {self._validation_share:.0%} validating"
+                self._bar.update(self._task, stage="", completed=record["epoch"] * self._users)
                 self._expect(best_epoch, validated=score is not None)
                 self._console.print(line)
 

@@ -10,7 +10,7 @@ from dist_iova.runs.folder import CHECKPOINTS, RunFolder
 from dist_iova.runs.snapshot import Snapshot
 from dist_iova.storage.files import Location, locate
 from dist_iova.store.folder import Store
-from dist_iova.training.planning.memory import outline
+from dist_iova.training.planning.resolve import resolve_for_data
 
 _CHOSEN_ANEW = "train.device", "train.kernels", "train.stream", "parallel.layout"  # they belong to the machines
 _FREE = *_CHOSEN_ANEW, "train.epochs", "train.patience", "parallel.", "checkpoint.", "tracking."
@@ -30,9 +30,12 @@ def resumed_config(run: RunFolder, store: Store, changes: Mapping[str, Any]) -> 
     if changes.get("model.name", stored["model.name"]) != stored["model.name"]:
         raise refusal("model.name", changes["model.name"], other_run)
     kept = {key: value for key, value in stored.items() if key not in _CHOSEN_ANEW}
-    fresh = outline(models.configure({"model.name": stored["model.name"]}), run.data.summary)
-    resolved = ("train.", *(f"model.{name}" for name in fresh.resolved_settings()))
-    settled = {key for key in kept if key.startswith(resolved) and changes.get(key) == "auto"}
+    # `auto` still stands for what it was resolved to.
+    unresolved = {key for key, value in changes.items() if value == "auto" and key in kept}
+    settled = {key for key in unresolved if key.startswith("train.")}
+    if asked := {key: "auto" for key in unresolved if key.startswith("model.")}:
+        fresh = resolve_for_data(models.configure(kept | asked), run.data.summary)
+        settled |= {key for key, value in flatten(fresh.model_dump()) if key in asked and value != "auto"}
     config = models.configure(kept | {key: value for key, value in changes.items() if key not in settled})
     for key, value in flatten(config.model_dump(mode="json")):
         if key in stored and value != stored[key] and not key.startswith(_FREE):

@@ -2,22 +2,21 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
 
 from dist_iova import models
 from dist_iova.config import Config, override
 from dist_iova.errors import InputError
 from dist_iova.models.base import Trained
-from dist_iova.runs.folder import RunFolder
+from dist_iova.runs.folder import DEPARTED_FILE, MOVED_FILE, Origin, RunFolder
+from dist_iova.runs.manifest import Lineage, WarmStart
 from dist_iova.store.folder import Store
 from dist_iova.store.ids import positions
 from dist_iova.store.manifest import StoreSummary
 from dist_iova.store.matrix import VALIDATION
 from dist_iova.store.views import Places, places_of
-from dist_iova.training.planning.resolve import resolve_training
 from dist_iova.training.transfer.overlap import Hashes, departed_from, trained_on_in
 
 _INHERITED = "model.", "train.batch_size", "train.metric", "train.seed", "train.head", "train.negatives"
@@ -39,38 +38,56 @@ def warm_config(run: RunFolder, store: Store, changes: Mapping[str, Any]) -> Con
     return models.configure(inherited | ({} if store.summary.validation else run.chosen_settings()) | dict(changes))
 
 
-def shortened(config: Config, summary: StoreSummary) -> Config:
-    """Its `auto` epochs and patience, for weights that start near their best."""
-    if not issubclass(models.find(config.model.name), Trained):
-        return config
-    given = config.train
-    usual = resolve_training(override(config, {"train.kernels": "auto"}), summary, torch.device("cpu")).train
+def shortened(given: Config, resolved: Config, summary: StoreSummary) -> Config:
+    """Cut the epochs and the patience that were `auto`, for weights that start near their best."""
+    if not issubclass(models.find(given.model.name), Trained):
+        return resolved
     changes = {}
-    if given.patience == "auto":
-        changes["train.patience"] = max(int(usual.patience) // _SHORTER, _LEAST_PATIENCE)
-    if given.epochs == "auto" and not summary.validation:
-        changes["train.epochs"] = math.ceil(int(usual.epochs) / _SHORTER)
-    return override(config, changes)
+    if given.train.patience == "auto":
+        changes["train.patience"] = max(int(resolved.train.patience) // _SHORTER, _LEAST_PATIENCE)
+    if given.train.epochs == "auto" and not summary.validation:
+        changes["train.epochs"] = math.ceil(int(resolved.train.epochs) / _SHORTER)
+    return override(resolved, changes)
 
 
-class Seen(NamedTuple):
-    """What an earlier run's weights have seen, outside the training part of today's store."""
+def warm_origin(run: RunFolder, store: Store, refit: bool) -> Origin:
+    """Return the start from `run`, with the events outside today's training part that its weights have seen."""
+    moved, departed, clean = _seen_already(run, store)
+    noted = WarmStart(path=str(run.path), id=run.id, moved_events=len(moved))
+    lineage = Lineage(refit=refit, warm_start=noted, unchecked_start=not clean)
+    return Origin(lineage, run, {MOVED_FILE: moved, DEPARTED_FILE: departed})
 
-    held_out: Places
-    departed: Hashes  # events that are not in the store
-    certain: bool = True
+
+def leakage_warning(origin: Origin, store: Store) -> str | None:
+    start = origin.lineage.warm_start
+    if start is None or origin.weights is None:
+        return None
+    if origin.lineage.unchecked_start and (start.moved_events or store.summary.test):
+        return (
+            f"Which events {start.path} has seen is not known, because its store, or an earlier one, is gone. "
+            "So this run takes a fixed number of epochs without validation, and its test scores are not clean."
+        )
+    if start.moved_events:
+        return (
+            f"{start.path} was trained on {start.moved_events:,} of today's held-out events, so they count as "
+            "training events here. To keep the held-out parts whole, prepare with --continues."
+        )
+    return None
 
 
-def seen_already(run: RunFolder, store: Store) -> Seen:
-    """Where it is not certain, validation could only mislead, so all of its events are given."""
-    nothing = np.zeros(0, np.int64)
-    if not models.find(run.config.model.name).carries_over:
-        return Seen(nothing, nothing)
+def _seen_already(run: RunFolder, store: Store) -> tuple[Places, Hashes, bool]:
+    """Return the held-out events that were seen, those that have left the store, and whether that is certain.
+
+    Where it is not, validation could only mislead, so all of its events count as seen.
+    """
+    nothing, today = np.zeros(0, np.int64), Origin().training_view(store)
+    if not models.find(run.config.model.name).warm_starts:
+        return nothing, nothing, True
     try:
         earlier = run.as_trained(store if store.hash == run.data.hash else run.training_store())
     except InputError:
         earlier = None
     if earlier is None or not run.clean:
-        return Seen(places_of(store.matrix, VALIDATION), nothing, certain=False)
+        return places_of(today.matrix, VALIDATION), nothing, False
     departed = run.departed_events()
-    return Seen(trained_on_in(earlier, departed, store), np.union1d(departed, departed_from(earlier, store)))
+    return trained_on_in(earlier, departed, today), np.union1d(departed, departed_from(earlier, today)), True

@@ -1,4 +1,4 @@
-"""Carries an earlier run's weights and optimiser state over to today's users and items, by their ids."""
+"""Copies an earlier run's weights and optimiser state to today's users and items, by their ids."""
 
 import torch
 from torch import Tensor
@@ -8,9 +8,10 @@ from dist_iova.models.base import Model
 from dist_iova.ops.item_item import ItemItem
 from dist_iova.ops.user_table import UserTable
 from dist_iova.runs.folder import CHECKPOINTS, RunFolder
+from dist_iova.runs.notes import CheckpointNotes
 from dist_iova.runs.snapshot import Snapshot, Tensors
 from dist_iova.store.folder import Store
-from dist_iova.store.ids import USERS_FILE, positions, read_ids
+from dist_iova.store.ids import positions
 from dist_iova.training.fitter import Fitter
 
 _ROWS_AT_ONCE = 1 << 16
@@ -18,14 +19,14 @@ _ROWS_AT_ONCE = 1 << 16
 
 def transfer_weights(run: RunFolder, model: Model, fitter: Fitter, store: Store) -> None:
     """From its best weights and its last checkpoint. What is new today keeps the start that it was given."""
-    if not model.carries_over:
+    if not model.warm_starts:
         return
     held, modules = model.catalogue.held, dict(model.named_modules())
     items = torch.tensor(positions(store.item_ids[held.start : held.stop], run.item_ids))
     known = items[items >= 0]
     needed = range(int(known.min()), int(known.max()) + 1) if len(known) else range(0)
     by_user = [name for name, module in modules.items() if isinstance(module, UserTable)]
-    users = torch.tensor(positions(store.user_ids, read_ids(run.path / USERS_FILE)) if by_user else [])
+    users = torch.tensor(positions(store.user_ids, run.user_ids) if by_user else [])
     solved_anew = tuple(f"{name}." for name, module in modules.items() if isinstance(module, ItemItem))
 
     def has_user_rows(name: str) -> bool:
@@ -56,12 +57,12 @@ def transfer_weights(run: RunFolder, model: Model, fitter: Fitter, store: Store)
     if checkpoints and _optimizers(run.config.model.model_dump()) == _optimizers(
         model.settings.model_dump(mode="json")
     ):
-        checkpoint, (narrow, wide) = Snapshot.open(checkpoints[-1]), fitter.optimizer_state()
+        checkpoint, (narrow, wide) = Snapshot.open(checkpoints[-1], CheckpointNotes), fitter.optimizer_state()
         rates = {name: schedule[0].clone() for name, schedule in narrow.items() if name.endswith("/schedule")}
         copy(checkpoint, narrow, wide)
         for name, rate in rates.items():
             narrow[name][0] = rate  # today's
-        counters |= {name: value for name, value in checkpoint.notes["counters"].items() if name in ("steps", "epochs")}
+        counters = counters.model_copy(update=checkpoint.notes.counters.model_dump(include={"steps", "epochs"}))
     fitter.restored(counters)
 
 

@@ -1,0 +1,78 @@
+"""What a model may do beyond ranking. It gains an ability by having the method, with no need to inherit."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol, runtime_checkable
+
+from torch import Tensor
+
+from dist_iova.ops.interface import Ranking
+from dist_iova.store.rows import Rows
+
+
+class TrainingRows(Protocol):
+    """All of the training events, for a closed form or least squares."""
+
+    rows: Rows  # packed; a user who is held out has an empty one
+    validated: bool
+
+    def counts(self) -> Tensor:
+        """Return how many of the rows have each item."""
+
+    def split(self, count: int, work: Callable[[slice], Tensor], at_once: int) -> Tensor:
+        """Return `work`'s rows for all of `range(count)`, found at most `at_once` at a time, wherever there is room."""
+
+
+class TunedSetting(NamedTuple):
+    """A setting that only scoring reads. Every few epochs, it is moved along `values` while validation improves."""
+
+    name: str
+    value: Tensor  # one of the model's buffers
+    values: tuple[float, ...]
+
+
+class Scratch(NamedTuple):
+    """Counts of float32 values."""
+
+    device: int = 0
+    host: int = 0
+
+
+@runtime_checkable
+class HasClosedForm(Protocol):
+    def solve_first(self, data: TrainingRows) -> None:
+        """Fit, before the first gradient step, the part that has a closed form."""
+
+
+@runtime_checkable
+class TunesOnValidation(Protocol):
+    def tuned_setting(self) -> TunedSetting | None:
+        """Return the setting that validation chooses, or None if the user has fixed it."""
+
+
+@runtime_checkable
+class BeginsEpochs(Protocol):
+    def begin_epoch(self) -> None: ...
+
+
+@runtime_checkable
+class EndsEpochs(Protocol):
+    def end_epoch(self) -> None:
+        """Act after an epoch's last step, and before its validation."""
+
+
+@runtime_checkable
+class PredictsRatings(Protocol):
+    def predict_ratings(self, history: Rows, row: Tensor, item: Tensor) -> Tensor:
+        """Return a rating for each pair of a row and an item."""
+
+
+@runtime_checkable
+class RelatesItems(Protocol):
+    def related(self, items: Rows, k: int) -> Ranking:
+        """Return up to k others for each row's one item, by falling weight. Only positive weights mean anything."""
+
+
+@runtime_checkable
+class NeedsScratch(Protocol):
+    def scratch(self, rows: int) -> Scratch:
+        """Return the memory that training needs beyond weights and layers' outputs, with batches of `rows` users."""
