@@ -12,14 +12,13 @@ from dist_iova.preparing.split import NEW
 from dist_iova.store.chunks import chunks
 from dist_iova.store.folder import Store
 from dist_iova.store.ids import positions
-from dist_iova.store.matrix import PARTS
 
 log = logging.getLogger(__name__)
 
 
 def earlier_parts(store: Store, matrix: sp.csr_array, user_ids: pa.Array, item_ids: pa.Array) -> NDArray[np.int8]:
-    """For each entry of `matrix`, whose rows are sorted, its part in `store`, or NEW."""
-    old, parts = replace(store.matrix, ratings=None), np.full(matrix.nnz, NEW, np.int8)
+    """Returns, for each entry of `matrix`, whose rows are sorted, its part in `store`, or NEW."""
+    old, parts = replace(store.matrix, ratings=None, weights=None, events=None), np.full(matrix.nnz, NEW, np.int8)
     old_user, new_item = positions(user_ids, store.user_ids), positions(store.item_ids, item_ids)
     for role, matches in (("user", old_user), ("item", new_item)):
         if matches.max() < 0:
@@ -27,10 +26,9 @@ def earlier_parts(store: Store, matrix: sp.csr_array, user_ids: pa.Array, item_i
     for chunk in chunks(matrix, "Matching the earlier store"):
         known = np.flatnonzero(old_user[chunk.users] >= 0)
         rows = old.take(old_user[chunk.users][known].astype(np.int64)).renumbered(new_item, len(item_ids))
-        owner, part = np.divmod(np.repeat(np.arange(rows.users * PARTS), np.diff(rows.offsets)), PARTS)
-        before = known[owner].astype(np.int64) << 32 | rows.indices
+        before = known[rows.owners(slice(0, rows.users))].astype(np.int64) << 32 | rows.indices
         today = np.append(chunk.owners << 32 | matrix.indices[chunk.events], np.iinfo(np.int64).max)
         places = np.searchsorted(today, before)
         found = today[places] == before
-        parts[chunk.events][places[found]] = part[found]
+        parts[chunk.events][places[found]] = rows.parts()[found]
     return parts

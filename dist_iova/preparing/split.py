@@ -1,7 +1,5 @@
 """The division of events into training, validation and test."""
 
-from dataclasses import replace
-
 import numpy as np
 import scipy.sparse as sp
 from numpy.typing import NDArray
@@ -36,25 +34,29 @@ def split(
     *,
     times: NDArray[np.int32] | None = None,
     earlier: NDArray[np.int8] | None = None,
+    weights: NDArray[np.float32] | None = None,
     in_place: bool = False,
 ) -> Matrix:
     """Hold out each user's validation events and, unless `test` brings them, the test events.
 
     They are the latest if there are `times`, and else random. `earlier` has each event's part in the store that is
-    continued. `in_place` reorders the matrix's own arrays. A matrix of floats holds ratings.
+    continued. `in_place` reorders the matrix's own arrays. A matrix of floats holds ratings, and `weights` lie beside
+    its entries.
     """
     drawn = () if not hold_out else (TEST.start, VALIDATION.start) if test is None else (VALIDATION.start,)
     sizes = held_out_sizes(np.diff(matrix.indptr).astype(np.int64), drawn)
     if drawn:
-        matrix = matrix if in_place else matrix.copy()
-        _sort_into_parts(matrix, sizes, seed, times, earlier)
+        if not in_place:
+            matrix, weights = matrix.copy(), None if weights is None else weights.copy()
+        _sort_into_parts(matrix, weights, sizes, seed, times, earlier)
     indices, ratings = matrix.indices, _ratings(matrix)
     if test is not None:
         sizes[:, TEST.start] = np.diff(test.indptr)
         places, given = np.repeat(matrix.indptr[1:], sizes[:, TEST.start]), _ratings(test)
         indices = np.insert(indices, places, test.indices)
         ratings = None if ratings is None else np.insert(ratings, places, np.nan if given is None else given)
-    return Matrix.from_lengths(sizes, indices, matrix.shape[1], ratings)
+        weights = None if weights is None else np.insert(weights, places, 1)
+    return Matrix.from_lengths(sizes, indices, matrix.shape[1], ratings, weights=weights)
 
 
 def draw_groups(users: int, count: int, seed: int) -> tuple[Indices, NDArray[np.bool_]]:
@@ -65,14 +67,22 @@ def draw_groups(users: int, count: int, seed: int) -> tuple[Indices, NDArray[np.
     return groups, trained
 
 
-def split_by_user(matrix: sp.csr_array, groups: Indices, trained: NDArray[np.bool_], seed: int) -> Matrix:
+def split_by_user(
+    matrix: sp.csr_array,
+    groups: Indices,
+    trained: NDArray[np.bool_],
+    seed: int,
+    weights: NDArray[np.float32] | None = None,
+) -> Matrix:
     """The users of the two groups each give a fifth of their events as targets. It reorders the matrix's arrays."""
     sizes = held_out_sizes(np.diff(matrix.indptr).astype(np.int64), ())
     for part, users in zip((VALIDATION.start, TEST.start), groups, strict=True):
         sizes[users, part] = sizes[users, TRAIN.start] // 5
         sizes[users, TRAIN.start] -= sizes[users, part]
-    _sort_into_parts(matrix, sizes, seed)
-    return replace(Matrix.from_lengths(sizes, matrix.indices, matrix.shape[1], _ratings(matrix)), trained=trained)
+    _sort_into_parts(matrix, weights, sizes, seed)
+    return Matrix.from_lengths(
+        sizes, matrix.indices, matrix.shape[1], _ratings(matrix), trained=trained, weights=weights
+    )
 
 
 def _ratings(matrix: sp.csr_array) -> NDArray[np.float32] | None:
@@ -81,6 +91,7 @@ def _ratings(matrix: sp.csr_array) -> NDArray[np.float32] | None:
 
 def _sort_into_parts(
     matrix: sp.csr_array,
+    weights: NDArray[np.float32] | None,
     sizes: Indices,
     seed: int,
     times: NDArray[np.int32] | None = None,
@@ -112,8 +123,9 @@ def _sort_into_parts(
             )
             sizes[chunk.users] = _part_sizes(chunk, parts)
         order = np.argsort(owners * PARTS + parts, kind="stable")  # so each part's items still rise
-        for array in (matrix.indices, matrix.data):
-            array[chunk.events] = array[chunk.events][order]
+        for array in (matrix.indices, matrix.data, weights):
+            if array is not None:
+                array[chunk.events] = array[chunk.events][order]
 
 
 def _part_sizes(chunk: Chunk, parts: Indices) -> Indices:

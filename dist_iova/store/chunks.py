@@ -25,15 +25,25 @@ class Chunk(NamedTuple):
 
     def tally(self, marked: NDArray[np.bool_]) -> NDArray[np.int64]:
         """How many of each user's events are marked."""
-        return np.diff(np.searchsorted(np.flatnonzero(marked), np.cumsum(self.lengths)), prepend=0)
+        return tally(marked, np.append(0, np.cumsum(self.lengths)))
+
+
+def tally(marked: NDArray[np.bool_], offsets: NDArray[np.integer]) -> NDArray[np.int64]:
+    """Returns how many entries are marked between each two offsets."""
+    return np.diff(np.searchsorted(np.flatnonzero(marked), offsets))
+
+
+def edges(starts: NDArray[np.integer]) -> list[int]:
+    """Returns the rows at which to cut a matrix into bounded pieces, from the offsets of its rows."""
+    inner = np.searchsorted(starts, np.arange(0, starts[-1], _EVENTS_AT_ONCE))
+    return sorted({0, *inner.tolist(), len(starts) - 1})
 
 
 def chunks(matrix: sp.csr_array, step: str) -> Iterator[Chunk]:
-    """Of whole users. `step` names the work in the progress display."""
+    """Yields pieces of whole users. `step` names the work in the progress display."""
     starts, first = matrix.indptr, 0
-    edges = np.unique([0, *np.searchsorted(starts, np.arange(0, matrix.nnz, _EVENTS_AT_ONCE)), matrix.shape[0]])
     with showing(step, lambda: starts[first] / max(matrix.nnz, 1)):
-        for first, last in pairwise(edges):
+        for first, last in pairwise(edges(starts)):
             lengths = np.diff(starts[first : last + 1]).astype(np.int64)
             yield Chunk(slice(first, last), slice(starts[first], starts[last]), lengths)
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,61 +22,77 @@ WINDOW_ENTRIES = 1 << 22
 
 class BatchLoader:
     def __init__(
-        self, matrix: Matrix, device: torch.device, stream: bool | str = "auto", *, ratings: bool = False
+        self,
+        matrix: Matrix,
+        device: torch.device,
+        stream: bool | str = "auto",
+        *,
+        ratings: bool = False,
+        events: bool = False,
     ) -> None:
-        self.matrix, self.device = matrix if ratings else replace(matrix, ratings=None), device
+        """Blocks carry `ratings`, and `events` with their times and weights, only if they are asked for."""
+        self.matrix, self.device = matrix, device
+        unread: dict[str, Any] = {"returned": None, "events": None}
+        unread |= ({} if ratings else {"ratings": None}) | ({} if events else {"weights": None})
+        self._tables = [replace(table, **unread) for table in (matrix, matrix.events if events else None) if table]
         if stream == "auto":
-            on_gpu = device.type == "cuda"
-            stream = on_gpu and matrix.indices.nbytes > RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]
+            size = sum(array.nbytes for table in self._tables for array in table.columns.values())
+            stream = device.type == "cuda" and size > RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]
         self.streaming = bool(stream)
         # On a CPU, `to` returns the mapped array itself.
-        self._items = torch.from_numpy(matrix.indices[:0] if stream else matrix.indices).to(device)
-        given = self.matrix.ratings
-        self._ratings = None if given is None else torch.from_numpy(given[:0] if stream else given).to(device)
+        self._columns = [
+            {name: torch.from_numpy(array[:0] if stream else array).to(device) for name, array in table.columns.items()}
+            for table in self._tables
+        ]
 
     def blocks(self, batches: Sequence[Users]) -> Iterator[Block]:
-        """A block for each batch. Its items are valid until the next block is asked for."""
+        """Yields a block for each batch. Its items are valid until the next block is asked for."""
         if not batches:
             return
         if self.streaming:
             yield from self._stream(batches)
         else:
-            users = np.concatenate(batches)
-            yield from self._split(torch.from_numpy(users), torch.from_numpy(self.matrix.bounds(users)), batches)
+            bounds = [torch.from_numpy(table.bounds(np.concatenate(batches))) for table in self._tables]
+            yield from self._split(bounds, batches)
 
-    def _split(self, users: Tensor, bounds: Tensor, batches: Sequence[Users]) -> Iterator[Block]:
-        users, bounds = users.to(self.device, non_blocking=True), bounds.to(self.device, non_blocking=True)
+    def _split(self, bounds: list[Tensor], batches: Sequence[Users]) -> Iterator[Block]:
+        users, whole = self._pinned(np.concatenate(batches)).to(self.device, non_blocking=True), None
+        for columns, own in zip(self._columns[::-1], bounds[::-1], strict=True):  # the events first
+            values = {name: column for name, column in columns.items() if name != "indices"}
+            whole = Block(columns["indices"], users, own.to(self.device, non_blocking=True), events=whole, **values)
+        assert whole is not None
         for start, stop in pairwise(np.cumsum([0, *map(len, batches)]).tolist()):
-            yield Block(self._items, users[start:stop], bounds[start:stop], self._ratings)
+            yield whole.take(slice(start, stop))
 
     def _stream(self, batches: Sequence[Users]) -> Iterator[Block]:
-        lengths = self.matrix.lengths(EVERYTHING)
+        lengths = np.max([table.lengths(EVERYTHING) for table in self._tables], axis=0)
         sizes = np.array([lengths[batch].sum() for batch in batches])
         window_of = (sizes.cumsum() - sizes) // WINDOW_ENTRIES
         edges = [0, *(np.flatnonzero(np.diff(window_of)) + 1).tolist(), len(batches)]
         windows = [batches[start:stop] for start, stop in pairwise(edges)]
-        # Captured graphs hold this buffer's address, so it is given room to spare and seldom moves.
-        if len(self._items) < WINDOW_ENTRIES + sizes.max():
-            self._items = torch.empty(2 * (WINDOW_ENTRIES + int(sizes.max())), dtype=torch.int32, device=self.device)
-            if self._ratings is not None:
-                self._ratings = self._ratings.new_empty(len(self._items))
+        # Captured graphs hold these buffers' addresses, so they are given room to spare and seldom move.
+        if len(self._columns[0]["indices"]) < (room := WINDOW_ENTRIES + int(sizes.max())):
+            self._columns = [{name: old.new_empty(2 * room) for name, old in each.items()} for each in self._columns]
         with ThreadPoolExecutor(1) as pool:
             ahead = pool.submit(self._gather, windows[0])
             for number, window in enumerate(windows, 1):
-                users, bounds, *entries = ahead.result()
+                bounds, gathered = ahead.result()
                 if number < len(windows):
                     ahead = pool.submit(self._gather, windows[number])
-                for buffer, values in zip((self._items, self._ratings), entries, strict=False):
-                    assert buffer is not None
-                    buffer[: len(values)].copy_(values, non_blocking=True)
-                yield from self._split(users, bounds, window)
+                for buffers, columns in zip(self._columns, gathered, strict=True):
+                    for name, values in columns.items():
+                        buffers[name][: len(values)].copy_(values, non_blocking=True)
+                yield from self._split(bounds, window)
 
-    def _gather(self, window: Sequence[Users]) -> list[Tensor]:
-        users = np.concatenate(window)
-        rows = self.matrix.take(users)
-        arrays = users, rows.bounds(np.arange(len(users))), rows.indices, rows.ratings
-        tensors = [torch.from_numpy(array) for array in arrays if array is not None]
+    def _gather(self, window: Sequence[Users]) -> tuple[list[Tensor], list[dict[str, Tensor]]]:
+        tables = [table.take(np.concatenate(window)) for table in self._tables]
+        return (
+            [self._pinned(table.bounds(np.arange(table.users))) for table in tables],
+            [{name: self._pinned(array) for name, array in table.columns.items()} for table in tables],
+        )
+
+    def _pinned(self, array: NDArray[Any]) -> Tensor:
         if self.device.type != "cuda":
-            return tensors
+            return torch.from_numpy(array)
         with torch.cuda.device(self.device):
-            return [tensor.pin_memory() for tensor in tensors]
+            return torch.from_numpy(array).pin_memory()

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, JsonValue
 
 
 class Record(BaseModel):
@@ -19,8 +19,31 @@ class Continuation(Record):
     new_events: int
 
 
+class Times(Record):
+    """The times of the first and the last training event."""
+
+    first: float
+    last: float
+    dated: bool  # whether they are seconds since 1970, and not a bare counter
+
+
+class Periods(Record):
+    """Where the two held-out periods of a next-period split begin. An event at a cut is after it."""
+
+    validation: float
+    test: float
+    end: float  # every event is before it
+    window: str | None = None  # as it was given
+    min_user: int = 1  # the k-core is found anew at each cut
+    min_item: int = 1
+
+    @property
+    def ends(self) -> tuple[float, float, float]:
+        return self.validation, self.test, self.end
+
+
 class StoreSummary(Record):
-    """The counts that `prepare` prints. The parts' sizes are in events."""
+    """The counts that `prepare` prints. The parts' sizes are in distinct pairs of a user and an item."""
 
     users: int
     items: int
@@ -34,6 +57,10 @@ class StoreSummary(Record):
     unknown_test_users: int = 0
     dropped: dict[str, int] = {}  # rows, by cause
     continues: Continuation | None = None
+    events: int = 0  # repeats included, if the log has times
+    times: Times | None = None
+    periods: Periods | None = None
+    reading: dict[str, JsonValue] = {}  # the options that decide what a history means
 
 
 StoredColumns = dict[str, dict[str, Any]]
@@ -44,3 +71,4 @@ class StoreManifest(Record):
     summary: StoreSummary
     columns: StoredColumns  # for later logs of the same layout
     fingerprints: dict[str, str]  # each file's SHA-256
+    sha256: str | None = None  # of the fields above. Version 1 has none

@@ -73,7 +73,8 @@ class Rows(NamedTuple):
         return self._replace(spans=self.spans[rows])
 
     def as_cold_users(self) -> "Rows":
-        return self._replace(spans=self.spans.index_fill(1, self.spans.new_zeros(1), COLD_USER))
+        spans = self.spans.index_fill(1, self.spans.new_zeros(1), COLD_USER)
+        return self._replace(spans=spans)
 
     def transposed(self, columns: int) -> "Rows":
         """Of rows that are packed."""
@@ -97,9 +98,13 @@ class Block(NamedTuple):
     users: Tensor  # int64
     bounds: Tensor  # int64, users × 4: where each part starts, and where the last one ends
     ratings: Tensor | None = None
+    weights: Tensor | None = None
+    times: Tensor | None = None
+    events: "Block | None" = None
 
     def take(self, rows: slice) -> "Block":
-        return self._replace(users=self.users[rows], bounds=self.bounds[rows])
+        events = self.events and self.events.take(rows)
+        return self._replace(users=self.users[rows], bounds=self.bounds[rows], events=events)
 
     def rows(self, parts: Parts) -> Rows:
         spans = torch.stack([self.users, self.bounds[:, parts.start], self.bounds[:, parts.stop]], 1)
