@@ -1,4 +1,4 @@
-# For launch/nightly.py. Only `log` and `root` are needed; each is a path or an s3:// address.
+# For `dist-iova nightly`. Only `log` and `root` are needed; each is a path or an s3:// address.
 log: events/            # all the events to train on, not only tonight's
 root: nightly
 prepare: {min_user: 2}  # these three take the keywords of dist_iova.prepare, train and recommend

@@ -59,9 +59,6 @@ def lock_run(address: Location, *, resume: bool) -> Iterator[Location]:
                 folder.rmdir()
 
 
-claimed = lock_run
-
-
 def require_room_for_refit(folder: Location) -> None:
     """An earlier refit may be replaced, but not something of the user's that has its name."""
     found = RunFolder.found_at(folder / REFIT)

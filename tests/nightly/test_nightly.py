@@ -1,19 +1,27 @@
 """The nightly job."""
 
 import json
-import runpy
+import shutil
+import tempfile
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 import yaml
+from storage.fake_s3 import s3  # noqa: F401
 
-import dist_iova
+from dist_iova import DistIovaError, InputError, api
 from dist_iova.preparing.synthetic import planted_tastes
+from dist_iova.publishing.gate import Gate, GateError
+from dist_iova.publishing.interface import nightly, rollback
+from dist_iova.publishing.root import Night, Root
 from dist_iova.runs.folder import RunFolder
+from dist_iova.storage.files import entries, locate
 from helpers import ROOT
 
 QUICK = {"model.latent": 8, "train.epochs": 2, "train.batch_size": 50, "train.device": "cpu"}
+POPULAR = {"model": "pop", "quiet": True, "refit": False}
 
 
 def day(number):
@@ -25,36 +33,180 @@ def day(number):
     return pa.table({"user": entries.row[live], "item": entries.col[live], "rating": 1 + entries.col[live] % 5})
 
 
-def train(store, out, settings=QUICK, **options):
-    return dist_iova.train(store, out, settings=settings, quiet=True, **options)
-
-
-def test_three_nights_of_which_the_bad_one_publishes_nothing(tmp_path, capsys):
-    main = runpy.run_path(str(ROOT / "launch/nightly.py"))["main"]
-    root, log = tmp_path / "root", tmp_path / "log.parquet"
+@pytest.fixture
+def night(tmp_path):
+    """Runs the shipped job file on a log, with changes."""
     job = yaml.safe_load((ROOT / "launch/nightly.yaml").read_text())
-    job |= {"log": str(log), "root": str(root), "keep": 1, "prepare": {}, "gate": {"score": 0.3}}
+    job |= {"log": str(tmp_path / "log.parquet"), "root": str(tmp_path / "root"), "prepare": {}, "gate": {"score": 0.3}}
     job["train"] |= {"settings": QUICK, "quiet": True}
-    (tmp_path / "job.yaml").write_text(yaml.safe_dump(job))
 
-    def night(table):
-        pq.write_table(table, log)
-        return main([str(tmp_path / "job.yaml")]), json.loads((root / "current.json").read_text())
+    def run(table, *, fresh=False, **changes):
+        pq.write_table(table, job["log"])
+        return nightly(job | changes, fresh=fresh)
 
-    status, first = night(day(0))
-    lists = pq.read_table(first["lists"])
-    assert (status, set(lists["user"].to_pylist())) == (0, set(day(0)["user"].to_pylist()))
+    return run
 
-    noise = pa.array(np.random.default_rng(0).integers(140, size=len(day(1))))
-    for bad, cause in ((day(1).set_column(1, "item", noise), "validation ndcg@10"), (day(1)[:999], "number of events")):
-        assert night(bad) == (1, first)
-        assert f"The gate failed: the {cause}" in capsys.readouterr().err
-    assert night(day(1).drop_columns("item")) == (2, first)
-    assert pq.read_table(first["lists"]) == lists
 
-    status, third = night(day(2))
-    assert status == 0
-    start = RunFolder.open(third["run"]).data.warm_start.model_dump()
-    assert (start["path"], start["moved_events"]) == (first["run"], 0)
-    assert set(pq.read_table(third["lists"])["user"].to_pylist()) == set(day(2)["user"].to_pylist())
-    assert {path.name for path in (root / "nights").iterdir()} == {first["night"], third["night"]}
+def current(root):
+    return Night.model_validate_json((root / "current.json").read_bytes())
+
+
+def kept(root):
+    return [folder.name for folder in entries(root / "nights")]
+
+
+def start_of(night):
+    start = RunFolder.open(night.run).data.warm_start
+    return start and start.path
+
+
+def test_bad_nights_publish_nothing_and_the_next_continues_the_last_good_one(night, tmp_path):
+    first, root = night(day(0)), tmp_path / "root"
+    lists = pq.read_table(first.lists)
+    assert set(lists["user"].to_pylist()) == set(day(0)["user"].to_pylist())
+
+    noise = day(1).set_column(1, "item", pa.array(np.random.default_rng(0).integers(140, size=len(day(1)))))
+    for bad, cause in ((noise, "validation ndcg@10"), (day(1)[:999], "number of events"), (day(0), "log is stale")):
+        with pytest.raises(GateError, match=f"The gate failed: the {cause}"):
+            night(bad)
+    with pytest.raises(InputError):
+        night(day(1).select(["user"]))
+    assert (current(root), pq.read_table(first.lists)) == (first, lists)
+
+    third = night(day(2), keep=1)
+    start = RunFolder.open(third.run).data.warm_start
+    assert (start.path, start.moved_events, current(root)) == (first.run, 0, third)
+    assert set(pq.read_table(third.lists)["user"].to_pylist()) == set(day(2)["user"].to_pylist())
+    assert kept(root) == [first.night, third.night]
+    assert [entry.name for entry in entries(root)] == ["current.json", "nights"]
+
+
+def test_last_nights_lists_are_scored_on_the_new_events(night):
+    def by_user(table):
+        grouped = table.group_by("user").aggregate([("item", "list")]).to_pydict()
+        return dict(zip(grouped["user"], map(set, grouped["item_list"]), strict=True))
+
+    first, second = night(day(0), train=POPULAR), night(day(2), train=POPULAR)
+    before, listed = by_user(day(0)), by_user(pq.read_table(first.lists, filters=[("rank", "<=", 10)]))
+    new = {user: items - before.get(user, set()) for user, items in by_user(day(2)).items()}
+    recalls = [len(items & listed[user]) / len(items) for user, items in new.items() if items and user in listed]
+    assert (first.previous_lists, second.new_events) == (None, sum(map(len, new.values())))
+    expected = {"users": len(recalls), "hit_rate": np.mean(np.array(recalls) > 0), "recall": np.mean(recalls)}
+    assert second.previous_lists.model_dump() == pytest.approx(expected)
+    assert 0 < expected["recall"] < expected["hit_rate"] < 1
+
+
+def record(number, score, recent, metric="ndcg@10", split="per-user"):
+    files = {"lists": "", "run": "", "data": ""}
+    return Night(night=str(number), events=1, metric=metric, score=score, split=split, recent=recent, **files)
+
+
+@pytest.mark.parametrize(("metric", "step"), [("ndcg@10", 0.94), ("rmse", 1.06)])
+def test_a_slow_slide_fails_although_each_night_is_near_the_last(metric, step):
+    gate, last, passed = Gate(), None, 0
+    for number in range(11):
+        tonight = record(number, 0.257 * step**number, gate.recent(last), metric)
+        try:
+            gate.check_score(tonight, tonight.recent)
+            last, passed = tonight, passed + 1
+        except GateError:
+            pass
+    assert passed == 2
+    gate.check_score(record(11, tonight.score, [], metric, "temporal"), gate.recent(last))
+    accepted = record(11, tonight.score, Gate(nights=0).recent(last), metric)
+    assert [night.night for night in gate.recent(accepted)] == ["11"]
+
+
+def test_a_log_that_shrinks_slowly_fails_until_it_is_accepted(night):
+    log = day(3).take(np.random.default_rng(0).permutation(len(day(3))))
+
+    def with_share(share, **gate):
+        return night(log[: int(len(log) * share)], train=POPULAR, keep=1, gate={"new_events": 0, "score": 0.9} | gate)
+
+    first = with_share(1)
+    with_share(0.96), with_share(0.92)
+    with pytest.raises(GateError, match=f"number of events .* of night {first.night}"):
+        with_share(0.88)
+    with_share(0.88, nights=0)
+    assert len(with_share(0.85).recent) == 1
+
+
+def test_failed_and_rolled_back_nights_do_not_count_toward_keep(night, tmp_path):
+    root, good = tmp_path / "root", [night(day(number), train=POPULAR, keep=3) for number in (-1, 0, 1, 2)]
+    for _ in range(2):
+        with pytest.raises(GateError):
+            night(day(2), train=POPULAR, keep=3)
+    assert kept(root)[:-1] == [night.night for night in good[1:]]  # the last failure stays to be looked at
+
+    assert rollback(root) == current(root) == good[2]
+    last = night(day(3), train=POPULAR, keep=3)
+    assert kept(root) == [good[1].night, good[2].night, last.night]
+    assert [rollback(root), rollback(root)] == [good[2], good[1]]
+    with pytest.raises(InputError, match="no earlier night"):
+        rollback(root)
+    with pytest.raises(InputError, match=r"has no current\.json"):
+        rollback(tmp_path / "absent")
+    assert not (tmp_path / "absent").exists()
+
+
+def test_it_starts_afresh_when_it_should(night, monkeypatch):
+    job = {"gate": {"score": 0.9, "new_events": 0}, "fresh_every": 3}
+    job["train"] = {"model": "mult-vae", "settings": QUICK | {"train.epochs": 1}, "quiet": True, "refit": False}
+    assert [bool(start_of(night(day(0), **job))) for _ in range(4)] == [False, True, True, False]
+    assert not start_of(night(day(0), fresh=True, **job | {"gate": {"score": 0.9}}))
+    job["train"]["settings"]["model.latent"] = 6
+    last = night(day(0), **job)
+    assert not start_of(last)
+    for damaged in ("run/weights/*/*.safetensors", "data/indices.npy"):
+        next(locate(last.run).parent.glob(damaged)).write_bytes(b"damaged")
+        last = night(day(0), **job)
+        assert not start_of(last)
+
+    def worse_if_warm(root, name, store, run, describe=Root.describe):
+        return describe(root, name, store, run).model_copy(update={"score": 0} if run.data.warm_start else {})
+
+    monkeypatch.setattr(Root, "describe", worse_if_warm)
+    assert not start_of(night(day(0), **job))
+
+
+def test_a_second_job_on_one_root_and_a_ray_jobs_relative_root_are_refused(night, tmp_path, monkeypatch):
+    with Root.locked(tmp_path / "root"), pytest.raises(InputError, match="another process"):
+        night(day(0))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")
+    with pytest.raises(InputError, match="relative path"):
+        night(day(0), root="root")
+
+
+def test_a_refused_publication_on_s3_fails_and_changes_nothing(night, s3, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    job = {"root": str(s3.root), "train": POPULAR}
+    first = night(day(0), **job)
+    s3.fail = lambda kind, key: (503, "SlowDown") if (kind, key) == ("put", "root/current.json") else None
+    with pytest.raises(DistIovaError, match=r"Cannot write s3://bucket/root/current\.json"):
+        night(day(1), **job)
+    assert current(s3.root) == first
+    s3.fail = lambda kind, key: None
+    third = night(day(2), **job)
+    assert (kept(s3.root), rollback(s3.root)) == ([first.night, third.night], first)
+
+
+@pytest.mark.parametrize("moved", [False, True])
+def test_the_root_of_release_0_2_is_continued_and_rolled_back_to(tmp_path, moved):
+    stored, root = ROOT / "tests/stored/0.2", tmp_path / "nightly"
+    shutil.copytree(stored / "nightly", root)
+    old = json.loads((root / "current.json").read_text())
+    folder = root / "nights" / old["night"]
+    run = folder / "run/run.json"
+    run.write_text(run.read_text().replace(old["data"], str(tmp_path / "gone" if moved else folder / "data")))
+    (tmp_path / "log.csv").write_text((stored / "tuesday.csv").read_text() + "user-8,item-new,4,1700900000\n")
+    job = yaml.safe_load((stored / "nightly.yaml").read_text()) | {"log": str(tmp_path / "log.csv"), "root": str(root)}
+
+    new = nightly(job | {"prepare": {"split": "per-user"}})
+    assert (new.previous, new.new_events, new.recent[0].score) == (old["night"], 1, old["score"])
+    assert start_of(new) == (None if moved else str(folder / "run"))
+    back = rollback(root)
+    assert (back.night, back.events, back.score) == (old["night"], old["events"], old["score"])
+    assert back.lists == str(folder / "lists.parquet")
+    assert nightly(job).previous == old["night"]
+    assert api.load(current(root).run).recommend([["item-5"]])

@@ -1,0 +1,1 @@
+"""The nightly job: trains behind a quality gate, publishes, and rolls back."""

@@ -1,0 +1,115 @@
+"""One night: prepare, train, pass the gate, recommend and publish. A night that fails changes nothing published."""
+
+import logging
+from typing import Any, Literal
+
+from pydantic import Field, PositiveInt
+
+from dist_iova import api, models
+from dist_iova.config import Section, flatten, gather_changes
+from dist_iova.errors import InputError
+from dist_iova.publishing.feedback import new_pairs, score_lists
+from dist_iova.publishing.gate import Gate, GateError
+from dist_iova.publishing.root import DATA, LISTS, RUN, Night, Root
+from dist_iova.runs.folder import RunFolder
+from dist_iova.storage.files import DamagedError, locate, remove
+from dist_iova.store.folder import Store
+
+log = logging.getLogger(__name__)
+
+
+class Job(Section):
+    """A job file. `prepare`, `train` and `recommend` are keywords of those functions."""
+
+    log: str | list[str]
+    root: str
+    prepare: dict[str, Any] = Field(default_factory=dict)
+    train: dict[Literal["model", "config", "settings", "workers", "refit", "quiet"], Any] = Field(default_factory=dict)
+    recommend: dict[Literal["k", "allow", "deny", "repeats", "workers", "device", "layout"], Any] = Field(
+        default_factory=dict
+    )
+    gate: Gate = Gate()
+    keep: PositiveInt = 7
+    fresh_every: PositiveInt = 7  # nights
+
+
+def run_night(job: Job, *, fresh: bool) -> Night:
+    with Root.locked(job.root) as root:
+        root.prune(job.keep)  # so that failed nights cannot fill the disk
+        last, folder = root.current(), root.new_folder()
+        earlier = _intact_store(last) if last else None
+        if last and earlier:
+            last.split = earlier.summary.split
+        recent, notes = job.gate.recent(last), {}
+
+        store = api.prepare(job.log, folder / DATA, continues=earlier and earlier.path, **job.prepare)
+        job.gate.check_events(store.summary.interactions, recent)
+        if last and earlier:
+            notes = _compare(job, store, earlier, last, fresh)
+        store.require("validation")
+
+        def trained(start: Night | None) -> Night:
+            options = {"refit": True} | job.model_dump()["train"]
+            run = api.train(store, folder / RUN, warm_start=start.run if start else None, **options)
+            night = root.describe(folder.name, store, run)
+            job.gate.check_score(night, recent)
+            return night.model_copy(update={"warm_starts": start.warm_starts + 1 if start else 0})
+
+        start = last if last and earlier and not fresh and _can_continue(job, last, store) else None
+        try:
+            night = trained(start)
+        except (GateError, DamagedError) as error:
+            if start is None:
+                raise
+            log.warning("Training afresh, because the warm start failed: %s", error.args[0])
+            remove(folder / RUN)
+            night = trained(None)
+
+        api.recommend(folder / RUN, folder / LISTS, **job.model_dump()["recommend"])
+        night = night.model_copy(update=notes | {"previous": last and last.night, "recent": recent})
+        root.publish(night)
+        root.prune(job.keep)
+        return night
+
+
+def _intact_store(last: Night) -> Store | None:
+    try:
+        return Store.open(last.data).verified()
+    except InputError as error:
+        log.warning("Starting afresh, because the published night's store does not open: %s", error)
+        return None
+
+
+def _compare(job: Job, store: Store, earlier: Store, last: Night, fresh: bool) -> dict[str, Any]:
+    """Refuse a stale log, and return what tonight's record says of the new events."""
+    new = new_pairs(store, earlier)
+    if not fresh:
+        job.gate.check_new_events(len(new))
+    try:
+        hits = score_lists(locate(last.lists), store, new)
+    except DamagedError as error:  # all the more reason to publish new ones
+        log.warning("Last night's lists are not scored: %s", error)
+        hits = None
+    return {"new_events": len(new), "previous_lists": hits}
+
+
+def _can_continue(job: Job, last: Night, store: Store) -> bool:
+    """Return whether tonight should start from the published run, and log the reason if not."""
+    changes = gather_changes(job.train.get("config"), job.train.get("model"), job.train.get("settings"))
+    try:
+        run = RunFolder.open(last.run)
+        run.training_store()
+    except InputError as error:
+        log.warning("Training afresh, because the published run cannot be continued: %s", error)
+        return False
+    wanted = dict(flatten(models.configure({"model.name": run.config.model.name} | changes).model_dump(mode="json")))
+    given = (key for key in changes if key.startswith("model.") and wanted.get(key) != "auto")
+    reasons = {
+        "the job's model has changed": any(wanted.get(key) != run.settings.get(key) for key in given),
+        "the split has changed": store.summary.split != last.split,
+        "the published run may have seen held-out events": not run.clean,
+        f"fresh_every is {job.fresh_every}": last.warm_starts + 1 >= job.fresh_every,
+    }
+    if reason := next(filter(reasons.get, reasons), None):
+        log.info("Training afresh, because %s.", reason)
+    return reason is None
