@@ -116,8 +116,12 @@ def _lease(path: Location) -> Iterator[None]:
             time.sleep(RENEWAL_SECONDS)
             if holder() not in (found, b""):
                 raise BlockingIOError
-    write()
-    time.sleep(RENEWAL_SECONDS / 2)  # of two that came at once, the later write wins
+    elif isinstance(path, Remote):
+        with suppress(InputError):  # another came first, or the server has no conditional writes
+            path.create(name)
+    if found or not holder():
+        write()
+    time.sleep(RENEWAL_SECONDS / 2)  # of two plain writes at once, the later wins
     if not holder().startswith(name):
         raise BlockingIOError
     renewer = threading.Thread(target=renew, daemon=True)

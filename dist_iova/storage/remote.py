@@ -94,6 +94,10 @@ class Remote:
     def write_bytes(self, content: bytes) -> None:
         self._request("write", lambda s3, at: s3.put_object(Body=content, **at))
 
+    def create(self, content: bytes) -> None:
+        """Write a new object. A server with conditional writes refuses if there is one."""
+        self._request("write", lambda s3, at: s3.put_object(Body=content, IfNoneMatch="*", **at))
+
     def upload(self, file: Path) -> None:
         """Copy `file` here, streamed in parallel parts. The object appears only once all of them are accepted."""
         self._request("write", lambda s3, at: s3.upload_file(str(file), **at))

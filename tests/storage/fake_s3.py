@@ -31,6 +31,8 @@ class Handler(BaseHTTPRequestHandler):
         failure = server.fail(kind, key) if bucket == "bucket" else (404, "NoSuchBucket")
         if not failure and kind in ("get", "head") and key not in server.objects:
             failure = 404, "NoSuchKey"
+        if not failure and "If-None-Match" in self.headers and key in server.objects:
+            failure = 412, "PreconditionFailed"
         if failure == DROP:
             self.close_connection = True
         elif failure:

@@ -143,3 +143,17 @@ def test_a_run_whose_uploads_are_refused_fails_and_keeps_its_checkpoints(s3, sto
     with pytest.raises(InputError, match="EntityTooLarge"):
         dist_iova.recommend(run.path, s3.root / "lists.csv")
     assert entries(s3.root) == [run.path]
+
+
+def test_a_lease_whose_write_is_held_up_does_not_take_a_live_ones_place(s3):
+    def overtaken(kind, key):
+        if kind == "put":
+            s3.objects.setdefault(key, b"of a process that came meanwhile")
+
+    s3.fail = overtaken
+    with pytest.raises(InputError, match="another process"), reserve_output(s3.root / "out", folder=False):
+        pass
+    s3.objects.clear()
+    s3.fail = failing("put", (501, "NotImplemented"), times=1)
+    with reserve_output(s3.root / "out", folder=False):
+        assert list(s3.objects) == ["root/.out.lock"]
