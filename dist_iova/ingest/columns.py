@@ -1,159 +1,180 @@
-"""How a log is to be read, and which of its columns hold what."""
+"""Chooses which of a table's columns hold the user, the item, the time and the rest."""
 
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from functools import cached_property
+from typing import Any, Self
 
-from dist_iova.config import Section
+from pydantic import field_validator
+
+from dist_iova.config import Section, override
 from dist_iova.errors import InputError
+from dist_iova.ingest.options import Column, ReadingFields
 
-Column = str | int
 Layout = dict[str, dict[str, Any]]
 """For each role, the `position` of its column and its `name` (None without a header)."""
-IN_FOLDER_NAME = -1  # the position of a partition's column
 
-_USUAL_NAMES = {
-    "user": ("user", "username", "uid", "customer", "visitor", "reviewer", "member", "account", "client"),
-    "item": ("item", "iid", "movie", "product", "article", "book", "track", "song", "isbn", "asin", "sku"),
-    "rating": ("rating", "ratings", "bookrating", "overall", "stars", "score"),
+_ACTS = (
+    "event|invoice|order|purchased?|transaction|interaction|rat(ing|ed)|review(ed)?|click(ed)?|viewed|played|created"
+)
+_USUAL_NAMES = {  # a role's later pattern counts only where the earlier ones match no column
+    "user": ("(user|username|uid|customer|visitor|reviewer)(id)?", "(member|account|client)(id)?"),
+    "item": ("(item|iid|movie|product|article|book|track|song|isbn|asin|sku)(id)?",),
+    "rating": ("ratings?|bookrating|overall|stars|score",),
     "time": (
-        *("time", "timestamp", "ts", "date", "datetime", "unixtime", "unixreviewtime", "epoch", "createdat"),
-        *("eventtime", "eventtimestamp", "eventdate", "timestampms", "timems"),
+        "(event|unix)?(timestamp|ts|datetime)(ms|utc)?|(event|unix|unixreview)?time(ms|utc)?|epoch",
+        f"({_ACTS})(at|ts|time|timestamp|datetime)",
+        f"({_ACTS})?date|dt",
     ),
+    "weight": (),
+    "event": ("(event|action|interaction|behaviou?r)(type|name)|event|action|behaviou?r",),
+    "label": ("label", "(is)?click(ed)?|liked"),
+    "quantity": ("quantity|qty",),
 }
 
 
-class LogOptions(Section):
-    user: Column | None = None
-    item: Column | None = None
-    rating: Column | None = None
-    time: Column | None = None
-    time_format: str | None = None
-    min_rating: float | None = None
-    format: Literal["csv", "tsv", "jsonl", "json", "lists", "parquet"] | None = None
-    sep: str | None = None
-    encoding: str = "utf-8"
-    header: bool | None = None
-    trim: bool | None = None
+class LogOptions(ReadingFields, Section):
+    """How a log is read."""
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        """Check a user's keywords, and raise InputError for a wrong one."""
+        if isinstance(weights := given.get("event_weights"), Mapping):  # which `override` would take for a section
+            given = {**given, "event_weights": [f"{event}={weight}" for event, weight in weights.items()]}
+        return override(cls(), given)
+
+    @field_validator("event_weights", mode="before")
+    @classmethod
+    def _from_assignments(cls, given: Any) -> Any:
+        return dict(str(each).rpartition("=")[::2] for each in given) if isinstance(given, list) else given
+
+    @field_validator("missing", mode="before")
+    @classmethod
+    def _one_or_several(cls, given: Any) -> Any:
+        return [given] if isinstance(given, str | int) else given
+
+    def meaning(self) -> dict[str, Any]:
+        """Return the options that decide what a history means, to be stored and applied to later ones."""
+        kept = {"min_rating", "event_weights", "missing", "trim", "time_format"}
+        return self.model_dump(include=kept, exclude_none=True)
 
 
-class Source(NamedTuple):
-    """A DuckDB query for `user_cell`, `item_cell` and, where the layout has them, `rating_cell` and `time_cell`."""
+@dataclass
+class Table:
+    """One file or frame, as DuckDB reads it."""
 
-    query: str  # users' text reaches it only as `parameters`
-    parameters: dict[str, Any]
-    layout: Layout
+    name: str  # for messages
+    names: list[str]  # of the columns or, without a header, the first row
+    cells: list[str]  # the SQL of each column
+    clause: Callable[[list[int]], str]  # the FROM clause under which the cells at these positions can be selected
+    headed: bool = True
     exact: bool = True  # false for unquoted text, where a space around an id may be an accident
-    width: int | None = None  # of a table without a header
+    lists: bool = False  # whether its lines are `user item item ...`
+    partition: dict[str, str | None] = field(default_factory=dict)  # the columns in its folders' names
+
+    def refusal(self, problem: str, fix: str) -> InputError:
+        """Return an error that lists the columns."""
+        listing = ", ".join(f"{place}: {name[:40]!r}" for place, name in enumerate(self.names[:30]))
+        listing += "".join(f", and {name!r} from its folder" for name in self.partition)
+        shown = "Its columns are" if self.headed else "It has no header, and its first row is"
+        return InputError(f"{self.name} {problem}. {shown} {listing}. {fix}.")
 
 
-def own_places(layout: Layout) -> dict[str, int]:
-    """Of the roles whose column is in the file itself."""
-    return {role: column["position"] for role, column in layout.items() if column["position"] != IN_FOLDER_NAME}
+def stem(name: str) -> str:
+    """Return `userid` for `User-ID`, `user_id:token` and `userId`."""
+    return re.sub(r"[\W_]", "", name.partition(":")[0].lower())
 
 
-def _usual(role: str, names: Sequence[str]) -> list[int]:
-    """`User-ID`, `user_id:token` and `userId` are all `user`."""
-    stems = (re.sub(r"[\W_]", "", name.partition(":")[0].lower()) for name in names)
-    return [place for place, stem in enumerate(stems) if {stem, stem.removesuffix("id")} & {*_USUAL_NAMES[role]}]
+def usual(role: str, names: Sequence[str]) -> list[int]:
+    """Return the positions of the names that a role most often has."""
+    tiers = ([at for at, name in enumerate(names) if re.fullmatch(tier, stem(name))] for tier in _USUAL_NAMES[role])
+    return next(filter(None, tiers), [])
 
 
-def _is_name(column: Column | None) -> bool:
-    return isinstance(column, str) and not column.isdecimal()
-
-
-def _named(column: Column | None, names: Sequence[str]) -> list[int]:
-    exact = [place for place, name in enumerate(names) if name == column]
-    return exact or [
-        place for place, name in enumerate(names) if column and name.strip().lower() == str(column).strip().lower()
-    ]
+def named(column: Column | None, names: Sequence[str]) -> list[int]:
+    """Return the positions of a name: of its exact spelling or, failing that, of any letter case."""
+    if not column or str(column).isdecimal():
+        return []
+    loose = [place for place, name in enumerate(names) if name.strip().lower() == str(column).strip().lower()]
+    return [place for place in loose if names[place] == column] or loose
 
 
 @dataclass(frozen=True)
 class ColumnChooser:
+    """Finds each role's column, by the options, by the log that a run was trained on, or by its usual names."""
+
     options: LogOptions
     earlier: Layout = field(default_factory=dict)  # of the log that a run was trained on
-    timed: bool = False  # whether times are needed
-    partition: tuple[str, ...] = ()  # the columns that folders' names add to the file's
+    timed: bool | None = None  # whether times are needed; with None they are read if the log plainly has them
+    stored: Mapping[str, Any] = field(default_factory=dict)  # that log's `LogOptions.meaning`
 
-    @property
-    def roles(self) -> tuple[str, ...]:
-        rated = self.options.rating is not None or self.options.min_rating is not None
-        timed = self.timed or self.options.time is not None
-        return ("user", "item", *["rating"] * rated, *["time"] * timed)
+    @cached_property
+    def settings(self) -> LogOptions:
+        """The options, with the stored ones where none was given."""
+        return self.options.model_copy(update={**self.stored, **self.options.meaning()})
+
+    @cached_property
+    def required(self) -> list[str]:
+        """The roles that every table must have."""
+        implied = {"user": True, "item": True, "rating": self.options.min_rating is not None, "time": self.timed}
+        implied |= {"weight": False, "event": bool(self.options.event_weights)}
+        asked = [role for role, needed in implied.items() if needed or getattr(self.options, role) is not None]
+        return [role for role in asked if role != "time" or self.timed is not False]
 
     def recognises(self, row: Sequence[str]) -> bool:
-        """Whether a row holds a column name that was asked for, or usual names for both the user and the item."""
-        asked = [getattr(self.options, role) for role in self.roles] + [old["name"] for old in self.earlier.values()]
-        usual = [role for role in ("user", "item") if _usual(role, row)]
-        missing = [role for role in ("user", "item") if role not in usual and not _usual(role, self.partition)]
-        return any(_named(name, row) for name in asked if _is_name(name)) or (bool(usual) and not missing)
+        """Whether a row holds a column name that was asked for, or usual names for two roles."""
+        asked = [getattr(self.options, role) for role in self.required] + [old["name"] for old in self.earlier.values()]
+        return any(named(name, row) for name in asked) or sum(bool(usual(role, row)) for role in _USUAL_NAMES) > 1
 
-    def _unasked_rating(self, names: Sequence[str], headed: bool, taken: Container[int]) -> dict[str, int]:
-        """Ratings are kept where the log plainly has them."""
-        old = self.earlier.get("rating", {})
-        found = (_named(old.get("name"), names) or _usual("rating", names)) if headed else [old.get("position", -1)]
-        return (
-            {"rating": found[0]} if len(found) == 1 and found[0] in range(len(names)) and found[0] not in taken else {}
-        )
-
-    def choose(self, names: Sequence[str], headed: bool, source: str) -> Layout:
-        """`names` is the header or, without one, the first row."""
-        outer = {role: name for role in self.roles if (name := self._in_partition(role, names if headed else []))}
-        places = {role: self._locate(role, names, headed, source) for role in self.roles if role not in outer}
-        if not places:
-            raise InputError(f"{source} has only its folders' names to read. Give --item a column of the file.")
+    def choose(self, table: Table, chosen: Layout) -> Layout:
+        """Return the table's layout. `chosen` is that of the log's earlier parts, and its names bind this one."""
+        if table.lists:
+            if len(self.required) > 2:
+                raise InputError(f"{table.name} has lists of items, with no {self.required[2]}. Give a row an event.")
+            return {"user": {"position": 0, "name": None}, "item": {"position": 1, "name": None, "lists": True}}
+        places = {role: self.locate(role, table, chosen) for role in self.required}
         if len(set(places.values())) < len(places):
-            chosen = ", ".join(f"--{role} is column {place}" for role, place in places.items())
-            raise InputError(f"{source}: {chosen}. Give each a column of its own.")
-        places = self._unasked_rating(names, headed, places.values()) | places
-        layout = {role: {"position": place, "name": names[place] if headed else None} for role, place in places.items()}
-        if len(rated := _usual("rating", self.partition)) == 1 and "rating" not in layout:
-            outer.setdefault("rating", self.partition[rated[0]])
-        return layout | {role: {"position": IN_FOLDER_NAME, "name": name} for role, name in outer.items()}
+            listing = ", ".join(f"--{role} is column {place}" for role, place in places.items())
+            raise InputError(f"{table.name}: {listing}. Give each a column of its own.")
+        for role in (role for role in _USUAL_NAMES if role not in places and (role, self.timed) != ("time", False)):
+            taken = {**places, "rating": -1} if role == "label" and self.settings.min_rating is None else places
+            if len(found := self._candidates(role, table, chosen)) == 1 and found[0] not in taken.values():
+                places[role] = found[0]
+        names = [*(name if table.headed else None for name in table.names), *table.partition]
+        return {
+            role: {"position": place if place < len(table.names) else -1, "name": names[place]}
+            for role, place in places.items()
+        }
 
-    def _by_name(self, role: str, names: Sequence[str]) -> list[int]:
-        if (wanted := getattr(self.options, role)) is not None:
-            return _named(wanted, names) if _is_name(wanted) else []
-        return _named(self.earlier.get(role, {}).get("name"), names) or _usual(role, names)
-
-    def _in_partition(self, role: str, names: Sequence[str]) -> str | None:
-        """The file's own columns come first."""
-        found = [] if self._by_name(role, names) else self._by_name(role, self.partition)
-        return self.partition[found[0]] if len(found) == 1 else None
-
-    def _locate(self, role: str, names: Sequence[str], headed: bool, source: str) -> int:
-        wanted, old = getattr(self.options, role), self.earlier.get(role, {})
-        if _is_name(wanted) or (wanted is None and headed):
-            found = self._by_name(role, names) if headed else []
-        else:
-            position = int(old.get("position", -1) if wanted is None else wanted)
-            found = [position] if 0 <= position < len(names) else []
-        if len(found) == 1:
+    def locate(self, role: str, table: Table, chosen: Layout) -> int:
+        """Return the position of a role's column, or raise InputError."""
+        if len(found := self._candidates(role, table, chosen)) == 1:
             return found[0]
+        wanted, fix = getattr(self.options, role), f"Give --{role} a name or a 0-based position"
         if found:
             problem = f"has {len(found)} columns that could be the {role}"
+        elif wanted is not None:
+            problem = f"has no {role} column {wanted!r}"
+        elif before := chosen.get(role, {}).get("name"):
+            problem, fix = f"lacks the {role} column {before!r} of the log's earlier parts", "Give parts that are alike"
         else:
-            problem = (
-                f"does not say which column is the {role}" if wanted is None else f"has no {role} column {wanted!r}"
-            )
-        listing = ", ".join(f"{place}: {name[:40]!r}" for place, name in enumerate(names[:30]))
-        listing += "".join(f", and {name!r} from its folder" for name in self.partition)
-        shown = "Its columns are" if headed else "It has no header, and its first row is"
-        hint = ", and --sep if that should be several columns" if len(names) == 1 else ""
-        raise InputError(f"{source} {problem}. {shown} {listing}. Give --{role} a name or a 0-based position{hint}.")
+            problem = f"does not say which column is the {role}"
+        raise table.refusal(problem, fix + ", and --sep if that should be several columns" * (len(table.names) == 1))
 
+    def _candidates(self, role: str, table: Table, chosen: Layout) -> list[int]:
+        wanted, old, width = getattr(self.options, role, None), self.earlier.get(role, {}), len(table.names)
+        before = chosen.get(role, {}).get("name")
 
-def looks_like_header(first: Sequence[str], rest: Sequence[Sequence[str]]) -> bool:
-    """It holds no number, and has a usual name, or stands above numbers, or is alone in having no digits."""
+        def among(names: Sequence[str]) -> list[int]:
+            if wanted is not None:
+                return named(wanted, names)
+            if before:  # `user` and `userId` are one name
+                stems = [stem(name).removesuffix("id") for name in (before, *names)]
+                return named(before, names) or [place for place, each in enumerate(stems[1:]) if each == stems[0]]
+            return named(old.get("name"), names) or usual(role, names)
 
-    def all_match(pattern: str, cells: Sequence[str]) -> bool:
-        return any(cells) and all(re.fullmatch(pattern, cell) for cell in cells if cell)
-
-    number = r"\s*[-+]?[\d.,]+\s*"
-    if any(re.fullmatch(number, cell) for cell in first):
-        return False
-    kind = number if re.search(r"\d", "".join(first)) else r".*\d.*"
-    columns = zip(first, *rest, strict=False)
-    return bool(_usual("user", first)) or any(name and all_match(kind, cells) for name, *cells in columns)
+        position = old.get("position") if wanted is None and not table.headed else wanted
+        if str(position).isdecimal():
+            return [place for place in range(width) if place == int(str(position))]
+        return among(table.names if table.headed else []) or [width + place for place in among([*table.partition])]

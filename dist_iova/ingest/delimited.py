@@ -1,76 +1,98 @@
-"""Opens CSV and its relatives: finds the separator and the header in the first lines, then reads strictly."""
+"""Opens CSV and its relatives. DuckDB's own guess of a dialect can pass over rows unseen, so it is told one."""
 
 import csv
+import io
 import logging
 import re
 from collections import Counter
-from typing import Any
+from contextlib import suppress
 
-from dist_iova.ingest.columns import ColumnChooser, Source, looks_like_header, own_places
-from dist_iova.ingest.text import Text
+import duckdb
+
+from dist_iova.ingest.columns import ColumnChooser, Table, usual
+from dist_iova.ingest.text import Text, holds, literal
 
 log = logging.getLogger(__name__)
 
+STRICTLY = "header = false, auto_detect = false, hive_partitioning = false, compression = 'none'"
+FORMULA_ESCAPE = r"^'('*[=+\-@\t\r])"  # the apostrophe that our own CSV files put before an id such as +4915
 # Those of a later group often stand inside values, so they count only where no earlier one splits the rows.
-_SEPARATORS = (("\t",), ("::",), (",", ";"), ("|",), (" ",))
-# In tab-separated text a quote is an ordinary character, unless it encloses a whole value.
-_UNQUOTE = """CASE WHEN starts_with({0}, '"') AND regexp_full_match({0}, '"([^"]|"")*"')
-                   THEN replace({0}[2:-2], '""', '"') ELSE {0} END"""
+_SEPARATORS = (("\x01",), ("\t",), ("::",), (",", ";"), ("|",), (" ",))
+_NO_QUOTES, _DOUBLED, _BACKSLASHED = (
+    "quote = '', escape = ''",
+    """quote = '"', escape = '"'""",
+    """quote = '"', escape = '\\'""",
+)
+_UNQUOTE = (
+    """if(starts_with({0}, '"') AND regexp_full_match({0}, '"([^"]|"")*"'), replace({0}[2:-2], '""', '"'), {0})"""
+)
 
 
-def open_delimited(text: Text, name: str, chooser: ColumnChooser) -> Source:
-    options, lines = chooser.options, text.lines
-    sep = options.sep.replace("\\t", "\t") if options.sep else "\t" if options.format == "tsv" else _separator(lines)
-    rows = _cells(lines, sep)
+def open_delimited(database: duckdb.DuckDBPyConnection, text: Text, chooser: ColumnChooser) -> Table:
+    options = chooser.settings
+    sep = options.sep.replace("\\t", "\t") if options.sep else "\t" if options.format == "tsv" else _separator(text)
+    rows = _sample(text, sep)
     width = _width(rows)[0]
-    header_line = _header_line(name, rows, width, chooser)
-    headed = header_line is not None
-    first, *rest = (row for row in rows[header_line:] if len(row) == width)
-    layout = chooser.choose(first, headed, name)
+    header = _header_row(text.name, rows, width, chooser)
+    first, *rest = (row for row in rows[header:] if len(row) == width)
+    columns = {f"c{place}": "VARCHAR" for place in range(width)}
+    read = f"read_csv({literal(text.path)}, {STRICTLY}, sep = {literal(sep)}, columns = {columns}"
+    read += f", skip = {0 if header is None else header + 1}"
+    quoting = _quoting(database, text, read, sep)
 
-    cells = {}
-    for role, place in own_places(layout).items():
-        cell = _UNQUOTE.format(f"c{place}") if sep == "\t" else f"c{place}"
+    cells = []
+    for place, cell in enumerate(columns):
+        cell = _UNQUOTE.format(cell) if quoting == _NO_QUOTES else cell
         unquoted = [row[place] for row in (first, *rest) if row[place] and sep not in row[place]]
         after_comma_space = place and unquoted and all(value.startswith(" ") for value in unquoted)
-        cells[role] = f"trim({cell})" if options.trim or (options.trim is None and after_comma_space) else cell
-    quoting = {"quote": "", "escape": ""} if sep == "\t" else {"quote": '"', "escape": text.escape}
-    settings: dict[str, Any] = {"sep": sep, **quoting, "columns": {f"c{place}": "VARCHAR" for place in range(width)}}
-    settings["skip"] = 0 if header_line is None else header_line + 1
-    query = f"""
-        FROM (SELECT {", ".join(f"{cell} AS {role}_cell" for role, cell in cells.items())}
-              FROM read_csv($path, header = false, auto_detect = false, hive_partitioning = false, compression = 'none',
-                            {", ".join(f"{key} = ${key}" for key in settings)}))"""
-    if headed:  # files joined end to end repeat their header
-        titles: dict[str, Any] = {role: layout[role]["name"] for role in ("user", "item") if role in cells}
-        query += " WHERE " + (" OR ".join(f"{role}_cell IS DISTINCT FROM ${role}" for role in titles) or "true")
-        settings |= titles
-    return Source(query, {"path": text.pattern, **settings}, layout, '"' in lines[-1], None if headed else width)
+        cell = f"trim({cell})" if options.trim or (options.trim is None and after_comma_space) else cell
+        cells.append(f"if(starts_with({cell}, ''''), regexp_replace({cell}, {literal(FORMULA_ESCAPE)}, '\\1'), {cell})")
+
+    def clause(places: list[int]) -> str:
+        """Files joined end to end repeat their header."""
+        titles = {at: ", ".join(map(literal, (first[at], f'"{first[at]}"'))) for at in places[:2]}
+        repeated = " AND ".join(f"c{place} IN ({spellings})" for place, spellings in titles.items())
+        return f"FROM {read}, {quoting})" + f" WHERE ({repeated}) IS NOT TRUE" * (header is not None)
+
+    return Table(text.name, first, cells, clause, headed=header is not None, exact='"' in text.lines[-1])
 
 
-def _cells(lines: list[str], sep: str) -> list[list[str]]:
-    """A row for each line. The csv module takes separators of one character only."""
-    rows = (
-        next(csv.reader([line[: csv.field_size_limit()].replace(sep, "\x1f")], delimiter="\x1f"), []) for line in lines
-    )
+def _quoting(database: duckdb.DuckDBPyConnection, text: Text, read: str, sep: str) -> str:
+    """Return the first way to quote under which the whole file parses. Between tabs, a quote is mostly a character."""
+    tabbed = sep in "\t\x01"
+    ways = [_NO_QUOTES] * tabbed + [_DOUBLED, _BACKSLASHED]
+    for way in ways if holds(text.path, b'"' if tabbed else b'\\"') else ():
+        with suppress(duckdb.InvalidInputException):
+            database.execute(f"SELECT count(*) FROM {read}, {way})").fetchall()
+            return way
+    return ways[0]
+
+
+def _sample(text: Text, sep: str) -> list[list[str]]:
+    """Return the first rows. The csv module takes a separator of one character, and cells of limited length."""
+    head = "".join(line if len(line) < 1 << 16 else line[: 1 << 16] + "\n" for line in text.lines)
+    head = re.sub(r'\\"(?=[^,;|\t\n])', "", head).replace(sep, "\x1f")[: csv.field_size_limit()]
+    rows = list(csv.reader(io.StringIO(head), delimiter="\x1f"))
+    if sep == "\t" and len({line.count(sep) for line in text.lines if line.strip()}) == 1:  # no quote spans lines
+        rows = [next(csv.reader([line], delimiter="\x1f")) for line in head.split("\n")]
     return [[cell.replace("\x1f", sep) for cell in row] for row in rows]
 
 
 def _width(rows: list[list[str]]) -> tuple[int, int]:
-    """The commonest number of cells, and how many rows have it."""
+    """Return the commonest number of cells, and how many rows have it."""
     return max(Counter(map(len, filter(None, rows))).items(), key=lambda pair: pair[::-1])
 
 
-def _separator(lines: list[str]) -> str:
+def _separator(text: Text) -> str:
     for group in _SEPARATORS:
-        widths = {sep: _width(_cells(lines, sep)) for sep in group}
+        widths = {sep: _width(_sample(text, sep)) for sep in group}
         if splitting := [sep for sep in group if widths[sep][0] > 1]:
             return max(splitting, key=lambda sep: widths[sep][::-1])
     return ","
 
 
-def _header_line(name: str, rows: list[list[str]], width: int, chooser: ColumnChooser) -> int | None:
-    """Lines above a header are a title. Without a header, no line is passed over."""
+def _header_row(name: str, rows: list[list[str]], width: int, chooser: ColumnChooser) -> int | None:
+    """Rows above a header are a title. Without a header, no row is passed over."""
     if chooser.options.header is False:
         return None
     whole = [number for number, row in enumerate(rows) if len(row) == width]
@@ -82,10 +104,22 @@ def _header_line(name: str, rows: list[list[str]], width: int, chooser: ColumnCh
         if chooser.options.header is None:
             headed = looks_like_header(rows[line], [rows[number] for number in whole if number > line])
             if not any(cell.isdecimal() for cell in rows[line]):
-                reading, flag = ("a header", "--no-header") if headed else ("an event", "--header")
+                reading, flag = ("a header", "--no-header") if headed else ("data", "--header")
                 log.info("%s: the row %s is read as %s. If it is not, give %s.", name, rows[line][:5], reading, flag)
             if not headed:
                 return None
     if line:
         log.info("%s: passed over %d line(s) above the header.", name, line)
     return line
+
+
+def looks_like_header(first: list[str], rest: list[list[str]]) -> bool:
+    """Whether a row holds no number, and has a usual name, or stands above numbers, or is alone in having no digits."""
+    number = r"\s*[-+]?[\d.,]+\s*"
+    if any(re.fullmatch(number, cell) for cell in first):
+        return False
+    kind = number if re.search(r"\d", "".join(first)) else r".*\d.*"
+    return bool(usual("user", first) or usual("item", first)) or any(
+        name and any(cells) and all(re.fullmatch(kind, cell) for cell in cells if cell)
+        for name, *cells in zip(first, *rest, strict=False)
+    )

@@ -8,15 +8,15 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from dist_iova.errors import InputError
-from dist_iova.ingest.text import ending
 from dist_iova.storage.files import Address, Location, fetched, locate
 from dist_iova.storage.remote import Remote
 
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
+_DELTA_LOG = "_delta_log"
 
 
 class LogFile(NamedTuple):
@@ -25,11 +25,37 @@ class LogFile(NamedTuple):
     partition: dict[str, str | None]  # the columns that its folders' names hold, as in day=2024-05-01/
 
 
+def ending(name: str) -> str:
+    """Return `.csv` for `a.CSV.gz`."""
+    return Path(re.sub(r"\.(gz|gzip|bz2|zst|zstd|lz4|xz)$", "", name.lower())).suffix
+
+
+@contextmanager
+def delta_table(address: Address) -> Iterator[Any]:
+    """Yield the Delta table at an address, or None. One on S3 is copied here, with the credentials of other files."""
+    path = locate(address)
+    if not (path / _DELTA_LOG).is_dir():
+        yield None
+        return
+    import deltalake
+
+    with tempfile.TemporaryDirectory(prefix="dist-iova-") as folder:
+        for file in path.files() if isinstance(path, Remote) else ():
+            (copy := Path(folder, *_parts(file)[len(_parts(path)) :])).parent.mkdir(parents=True, exist_ok=True)
+            file.download(copy)
+        try:
+            yield deltalake.DeltaTable(folder if isinstance(path, Remote) else path.resolve())
+        except deltalake.exceptions.DeltaError as error:
+            raise InputError(f"{path} cannot be read: {error}. Check that the Delta table is whole.") from None
+
+
 @contextmanager
 def listed(address: Address) -> Iterator[list[LogFile]]:
-    """In order of name. An archive stays unpacked for the time of the block."""
+    """Yield the files in order of name: of a Delta table, those of its log. An archive is unpacked meanwhile."""
     path = locate(address)
-    if not path.is_file():
+    if (path / _DELTA_LOG).is_dir():
+        yield _matching(path / _DELTA_LOG / "*.json")
+    elif not path.is_file():
         yield _in_folder(path, str(path)) if path.is_dir() else _matching(path)
     elif path.suffix.lower() != ".zip":
         yield [LogFile(str(path), path, _partition(path))]
@@ -69,13 +95,13 @@ def _parts(path: Location) -> tuple[str, ...]:
 
 
 def _below(folder: Location) -> list[Location]:
-    if (folder / "_delta_log").is_dir():
-        raise InputError(f"{folder} is a Delta table, whose files also hold deleted rows. Export it as Parquet.")
     if isinstance(folder, Remote):
         files: list[Location] = [*folder.files()]
     else:  # glob follows links to folders, which pathlib does not
         names = glob.iglob("**", root_dir=folder, recursive=True)  # noqa: PTH207
         files = [folder / name for name in names if not (folder / name).is_dir()]
+    if any(_DELTA_LOG in _parts(file)[len(_parts(folder)) :] for file in files):
+        raise InputError(f"{folder} holds a Delta table, whose files also hold deleted rows. Give the table's path.")
     return [file for file in files if not _is_hidden(_parts(file)[len(_parts(folder)) :])]
 
 
@@ -103,7 +129,7 @@ def _matching(pattern: Location) -> list[LogFile]:
     matches = [path for path in matches if not _is_hidden([part for part in _parts(path) if part not in wanted])]
     files = {file for path in matches for file in (_below(path) if path.is_dir() else [path])}
     if not files:
-        raise InputError(f"{pattern} is not a file or a folder, and matches none. Give the path of a log.")
+        raise InputError(f"{pattern} is not a file or a folder, and matches none. Give its path.")
     return [LogFile(str(path), path, _partition(path)) for path in sorted(files, key=_parts)]
 
 

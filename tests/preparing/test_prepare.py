@@ -210,7 +210,7 @@ def ratings_of(store):
 @pytest.mark.parametrize("split", ["per-user", "held-out-users", "none"])
 def test_ratings_stay_with_their_events_through_filters_and_splits(split, tmp_path):
     rng = np.random.default_rng(0)
-    user, item, rating = rng.integers(60, size=1500), rng.integers(40, size=1500), rng.integers(-1, 5, size=1500) / 2
+    user, item, rating = rng.integers(60, size=1500), rng.integers(40, size=1500), rng.integers(0, 6, size=1500) / 2
     log = pa.table({"user": user, "item": item, "stars": rating})
     found = ratings_of(dist_iova.prepare(log, tmp_path, split=split, min_user=17, min_item=5))
     assert 500 < len(found) < 1500

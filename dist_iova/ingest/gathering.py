@@ -1,0 +1,189 @@
+"""Gathers a log's tables in DuckDB's table `events`, numbers its ids, and checks that its columns are plausible."""
+
+import logging
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+
+from dist_iova.errors import InputError
+from dist_iova.ingest import values
+from dist_iova.ingest.columns import ColumnChooser, Layout, Table, stem
+from dist_iova.ingest.limits import MOST_IDS, MOST_ROWS, require_within
+from dist_iova.ingest.spellings import meant_ids
+from dist_iova.ingest.tables import describe, select_cells, visit_tables
+from dist_iova.ingest.text import NoEventsError
+from dist_iova.ingest.times import BAD_TIME, Clock, as_time, find_clock
+from dist_iova.progress import showing
+
+log = logging.getLogger(__name__)
+
+_OPTIONAL = {  # the columns that a role adds to `events`
+    "rating": ["rating FLOAT"],
+    "weight": ["weight FLOAT"],
+    "event": ["event VARCHAR"],
+    "time": ["whole BIGINT", "fraction DOUBLE", "dated BOOLEAN"],
+}
+_ENOUGH_ROWS, _FEW_IDS = 20, 10  # to tell ids from a category, such as ios and web
+
+
+class Gatherer:
+    """Ids are held as integers, which spill less, for as long as they all are."""
+
+    def __init__(self, database: duckdb.DuckDBPyConnection, chooser: ColumnChooser, name: str) -> None:
+        self.database, self.chooser, self.name = database, chooser, name
+        self.layout: Layout = {}
+        self._first: Table | None = None
+        self._exact, self._rows, self._untimed = True, 0, False
+        self._id_types: dict[str, set[str]] = {"user": set(), "item": set()}
+        self._integers = {"user", "item"}
+        database.execute("CREATE TABLE events (user BIGINT, item BIGINT, rated_enough BOOLEAN, negative BOOLEAN)")
+
+    def query_share(self) -> float:
+        return max(self.database.query_progress(), 0) / 100
+
+    def read(self, sources: Sequence[Any]) -> None:
+        done = present = 0.0
+
+        def visit(table: Table, share: float) -> None:
+            nonlocal done, present
+            done, present = done + present, share / len(sources)
+            self._add(table)
+
+        with showing("Reading", lambda: done + present * self.query_share()):
+            for source in sources:
+                before = self._rows
+                visit_tables(self.database, source, self.chooser, visit)
+                if self._rows == before:
+                    raise NoEventsError(f"{describe(source)} has no events. Give a log with a row for each event.")
+        names = {role: column["name"] for role, column in self.layout.items() if column["name"]}
+        if self._first and names and sorted(self._first.names) != sorted(names):  # or there was nothing to choose
+            log.info("%s: %s.", self.name, ", ".join(f"the {role} is {name!r}" for role, name in names.items()))
+
+    def _add(self, table: Table) -> None:
+        """A table is read again if an id is no plain integer, or a time that nobody asked for is no time."""
+        layout = self.chooser.choose(table, self.layout)
+        while True:
+            if self._untimed:
+                layout.pop("time", None)
+            query, types = select_cells(self.database, table, layout, self.chooser.required)
+            for column in (column for role in types for column in _OPTIONAL.get(role, ())):
+                self.database.execute(f"ALTER TABLE events ADD COLUMN IF NOT EXISTS {column}")
+            try:
+                (rows,) = self.database.execute(f"INSERT INTO events BY NAME {self._typed(query, types)}").fetchall()[0]
+                break
+            except duckdb.InvalidInputException as error:
+                cause = str(error).partition("Error: ")[2]
+                if (role := cause.removeprefix(values.NOT_INTEGER)) in self._integers:
+                    self._integers.remove(role)
+                    self.database.execute(f'ALTER TABLE events ALTER "{role}" TYPE VARCHAR')
+                elif cause.startswith(BAD_TIME) and "time" not in self.chooser.required:
+                    self._give_up_times(f"{table.name}: {cause}.")
+                else:
+                    raise
+        for role, seen in self._id_types.items():
+            seen.add(types[role])
+        self._rows, self._exact, self._first = self._rows + rows, self._exact and table.exact, self._first or table
+        self.layout = {role: layout[role] for role in types} | self.layout
+        require_within(self._rows, MOST_ROWS, "rows", self.name)
+
+    def _typed(self, query: str, types: dict[str, str]) -> str:
+        """Return the query for the columns of `events`."""
+        settings, required = self.chooser.settings, self.chooser.required
+        cells = {
+            role: values.as_id(
+                f"{role}_cell", types[role], role, settings.missing or [], integer=role in self._integers
+            )
+            for role in ("user", "item")
+        }
+        for role in types.keys() & {"rating", "weight", "label", "quantity"}:
+            cells[role] = values.as_number(f"{role}_cell", types[role], role, required=role in required)
+        columns, enough, signs = ["user", "item"], "true", {"label": "<= 0", "quantity": "< 0", "rating": "< 0"}
+        if "event" in types:
+            columns.append(f"trim({values.as_text('event_cell', types['event'])}) AS event")
+        if "time" in types:
+            cells["moment"] = as_time("time_cell", types["time"], settings.time_format)
+            columns += ["moment.whole", "moment.fraction", "moment.dated"]
+        if "rating" in types and settings.min_rating is not None:  # a float32 3.6 is below the float64 3.6
+            enough = f"rating >= '{settings.min_rating!r}'::{'FLOAT' if types['rating'] == 'FLOAT' else 'DOUBLE'}"
+            del signs["rating"]
+        negative = " OR ".join(["false", *(f"{role} {test}" for role, test in signs.items() if role in types)])
+        columns += [f"{enough} AS rated_enough", f"({negative}) IS TRUE AS negative"]
+        for role in types.keys() & {"rating", "weight"}:
+            columns.append(f"CASE WHEN isfinite(try_cast({role} AS FLOAT)) THEN {role} END AS {role}")
+        inner = ", ".join(f'{sql} AS "{name}"' for name, sql in cells.items())
+        return f"SELECT {', '.join(columns)} FROM (SELECT *, {inner} FROM ({query}))"
+
+    def _give_up_times(self, reason: str) -> None:
+        log.warning("The log is read without times. %s", reason)
+        self._untimed = True
+        self.layout.pop("time", None)
+
+    def clock(self) -> Clock | None:
+        """Return how the times are read, or None if the log has none that can be."""
+        if "time" not in self.layout:
+            return None
+        if "time" in self.chooser.required:
+            return find_clock(self.database, self.name)
+        (lacking,) = self.database.sql("SELECT count(*) - count(whole) FROM events").fetchall()[0]
+        problem = f"{self.name} has no time in {lacking:,} of {self._rows:,} rows."
+        try:
+            if 2 * lacking > self._rows:
+                raise InputError(problem)
+            if lacking:
+                log.warning("%s They count as its earliest. With --time they are dropped.", problem)
+            return find_clock(self.database, self.name)
+        except InputError as error:
+            self._give_up_times(str(error))
+            return None
+
+    def number(self, role: str) -> pa.Array:
+        """Make the table `users` or `items`, which gives each id a code, and return the ids."""
+        ids, settings, types = self._distinct(role), self.chooser.settings, self._id_types[role]
+        if role not in self._integers:
+            unsure = settings.trim is None and not self._exact
+            meant = meant_ids(ids, self.name, role, find_markers=settings.missing is None, refuse_spaces=unsure)
+            if not meant.equals(ids):
+                self.database.register("spellings", pa.table({"written": ids, "meant": meant}))
+                self.database.execute(f"""UPDATE events SET "{role}" = meant FROM spellings
+                                          WHERE events.{role} = written AND meant IS DISTINCT FROM written""")
+                ids = self._distinct(role)
+        self._require_plausible(role, ids)
+        integers = types <= values.SIGNED | values.EXACT_BELOW.keys()
+        return ids.cast(pa.int64() if integers else pa.uint64() if types == {"UBIGINT"} else pa.large_string())
+
+    def _distinct(self, role: str) -> pa.Array:
+        with showing(f"Numbering the {role}s", self.query_share):
+            (count,) = self.database.execute(f"""
+                CREATE OR REPLACE TABLE {role}s AS
+                SELECT id, row_number() OVER (ORDER BY strlen(id::VARCHAR), id::VARCHAR) - 1 AS code
+                FROM (SELECT DISTINCT events.{role} AS id FROM events WHERE events.{role} IS NOT NULL)""").fetchall()[0]
+        require_within(count, MOST_IDS, f"{role}s", self.name)
+        self.database.execute("SET preserve_insertion_order = true")  # see `Events.batches`
+        ids = self.database.sql(f"SELECT id FROM {role}s ORDER BY code").to_arrow_table()["id"].combine_chunks()
+        self.database.execute("SET preserve_insertion_order = false")
+        return ids
+
+    def _require_plausible(self, role: str, ids: pa.Array) -> None:
+        """Stop where a column that was taken for its name alone is mostly empty, or looks like a category."""
+        name, table = self.layout[role]["name"], self._first
+        asked = getattr(self.chooser.options, role) is not None or name == self.chooser.earlier.get(role, {}).get(
+            "name"
+        )
+        if asked or not name or not table or self._rows < _ENOUGH_ROWS:
+            return
+        (filled,) = self.database.sql(f"SELECT count(events.{role}) FROM events").fetchall()[0]
+        if 2 * filled < self._rows:
+            problem = f"is empty in {self._rows - filled:,} of {self._rows:,} rows"
+        elif (
+            len(ids) <= min(_FEW_IDS, self._rows / _FEW_IDS)
+            and len(table.names) > len(self.layout)
+            and not re.match(f"{role}|.*id$", stem(name))
+        ):
+            problem = f"holds only {', '.join(map(repr, ids.to_pylist()))}"
+        else:
+            return
+        fix = f"Give --{role} the right column, or this one if it is right"
+        raise table.refusal(f"seems to have its {role}s in {name!r}, but that column {problem}", fix)
