@@ -168,6 +168,6 @@ def saving(path: Location) -> Iterator[None]:
     except (OSError, SafetensorError, DistIovaError) as error:
         cause = error.__cause__ or error
         raise DistIovaError(
-            f"Cannot save {path}: {getattr(cause, 'strerror', None) or cause}. "
+            f"Cannot save {path}: {str(getattr(cause, 'strerror', None) or cause).rstrip('.')}. "
             "What was saved before is whole: mend the cause, and continue with --resume."
         ) from None

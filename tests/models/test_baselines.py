@@ -214,7 +214,7 @@ def test_held_out_users_are_scored_and_never_trained_on(tmp_path):
 
 
 def test_the_model_in_the_manual_runs_from_outside_the_package(store, tmp_path):
-    (source,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "own-models.md").read_text(), re.DOTALL)
+    source, *_ = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "own-models.md").read_text(), re.DOTALL)
     assert len(source.splitlines()) < 40
     (tmp_path / "mine.py").write_text(source)
     command, env = (sys.executable, "-m", "dist_iova"), {"PYTHONPATH": str(tmp_path)}
