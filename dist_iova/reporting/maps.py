@@ -36,7 +36,7 @@ def read_titles(path: str | os.PathLike[str], reading: Mapping[str, Any]) -> Tit
 
 
 def vector_maps(run: RunFolder, store: Store | None, titles: Titles, whose: str) -> Section:
-    """Users need the store."""
+    """Map the items and, if the store is at hand, the users."""
     rng, counts = np.random.default_rng(0), run.served.item_counts
     items = (rng.permutation(len(run.item_ids)) if counts is None else np.argsort(-counts, kind="stable"))[:MOST_POINTS]
     names = [titles.get(each, each) for each in as_text(run.item_ids.take(items)).to_pylist()]
@@ -62,12 +62,8 @@ def vector_maps(run: RunFolder, store: Store | None, titles: Titles, whose: str)
     for number, own in enumerate(members, 1):
         leaning = vectors @ (tastes[own].mean(0) - tastes.mean(0))
         rows.append([number, len(own), np.median(lengths[own]), _listed(names, np.argsort(-leaning))])
-    columns = {
-        "cluster": "d",
-        "users": ",d",
-        "median events": ",.0f",
-        "items that it favours more than others do": TEXT,
-    }
+    columns = {"cluster": "d", "users": ",d", "median events": ",.0f"}
+    columns["items that it favours more than others do"] = TEXT
     section.maps.append(user_map)
     section.tables["user-clusters"] = Table("User clusters", columns, rows)
     return section
@@ -78,7 +74,7 @@ def _listed(names: list[str], places: NDArray[np.intp]) -> str:
 
 
 def mapped(caption: str, vectors: Vectors, names: list[str]) -> tuple[Map, list[NDArray[np.intp]]]:
-    """The map, and each cluster's members, largest cluster first."""
+    """Return the map, and each cluster's members, largest cluster first."""
     unit = vectors.astype(np.float64) / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
     unit -= unit.mean(0)
     left, strengths, _ = np.linalg.svd(unit, full_matrices=False)

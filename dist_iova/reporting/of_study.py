@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 from dist_iova.config import read_recipe
@@ -23,8 +24,9 @@ from dist_iova.study.tuning import read_trials
 ABLATION = "ablation"
 
 
-def study_report(study: StudyFolder, manifest_name: str, reference: str | None, titles: Titles) -> Report:
-    manifest = study.manifest(manifest_name)
+def study_report(file: Path, reference: str | None, titles: Titles) -> Report:
+    study = StudyFolder(file.parent.resolve())
+    manifest = study.manifest(file.stem)
     if reference is not None:
         require_among("--reference", [reference], manifest.lines)
         manifest = manifest.model_copy(update={"reference": reference})
@@ -90,12 +92,10 @@ class _Results:
             note += f" {self.reference} has no result here, so nothing is tested."
         ranked = dict(sorted(means.items(), key=lambda pair: -pair[1][0]))
         chart = charts.intervals("Means, with 95% intervals over users", ranked, f"test {self.metric}", level)
-        details = {
-            f"significance-{metric.replace('@', '-')}": significance_table(
-                f"Intervals and tests: {metric}", scores, metric
-            )
-            for metric in self.metrics
+        tests = {
+            metric: significance_table(f"Intervals and tests: {metric}", scores, metric) for metric in self.metrics
         }
+        details = {f"significance-{metric.replace('@', '-')}": table for metric, table in tests.items()}
         return Section("Scores", note, [chart], tables={"scores": overview}, folded=details)
 
     def _ablation(self) -> Section | None:

@@ -73,13 +73,8 @@ def convergence(groups: Mapping[str, LearningCurves], metric: str) -> Section | 
 
 
 def cost(curves: LearningCurves) -> Section:
-    columns = {
-        "model": TEXT,
-        "seconds an epoch": ".3f",
-        "best epoch": ".0f",
-        "epochs": ".0f",
-        "seconds to best": ",.1f",
-    }
+    columns = {"model": TEXT, "seconds an epoch": ".3f", "best epoch": ".0f", "epochs": ".0f"}
+    columns["seconds to best"] = ",.1f"
     an_epoch = {label: median(each for seed in seeds for each in seed.seconds) for label, seeds in curves.items()}
     rows = [
         [

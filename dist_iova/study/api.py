@@ -52,8 +52,7 @@ def tune(
     """
     from dist_iova.config import flatten, gather_changes, read_yaml
     from dist_iova.store.folder import Store
-    from dist_iova.study.search import Search
-    from dist_iova.study.tuning import Tuner, write_recipe
+    from dist_iova.study.tuning import Search, Tuner, write_recipe
     from dist_iova.typed_yaml import checked
 
     more = read_yaml(Path(space)) if isinstance(space, str | os.PathLike) else space or {}

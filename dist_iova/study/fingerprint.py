@@ -14,8 +14,8 @@ from dist_iova.errors import InputError
 
 # Files and folders of this package.
 PREPARING = "ingest", "preparing", "store"
-TRAINING = "config.py", "store", "parallel", "ops", "models/__init__.py", "evaluation", "training", "study/runner.py"
-TUNING = *TRAINING, "study/tuning.py"
+_SHARED = "config.py", "store", "parallel", "ops", "models/__init__.py", "runs", "evaluation", "training"
+TRAINING, TUNING = (*_SHARED, "study/runner.py"), (*_SHARED, "study/runner.py", "study/tuning.py")
 
 _PACKAGE = Path(__file__).parents[1]
 _loaded: dict[str, tuple[object, str]] = {}  # by module: the import that is running, and its source
@@ -36,8 +36,9 @@ def model_digest(name: str) -> str:
     model = models.find(name)
     if not Path(getattr(sys.modules[model.__module__], "__file__", "")).is_file():
         raise InputError(f"The model {name} has no source file, so a change to it cannot be seen. Put it in a module.")
-    own = {model.__module__.partition(".")[0], name.partition(":")[0].partition(".")[0] if ":" in name else ""}
-    waiting = [base.__module__ for base in model.__mro__] + [name.partition(":")[0]] * (":" in name)
+    waiting = [model.__module__, name.partition(":")[0] if ":" in name else model.__module__]
+    own = {module.partition(".")[0] for module in waiting}  # even if it is installed
+    waiting += [base.__module__ for base in model.__mro__]
     sources: dict[str, str] = {}
     while waiting:
         module = waiting.pop()
@@ -82,7 +83,7 @@ def _code(path: Path) -> str:
 def _imports(code: str, package: str) -> Iterator[str]:
     for node in ast.walk(ast.parse(code)):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            yield from (name for alias in node.names for name in (alias.name, alias.name.partition(".")[0]))
         elif isinstance(node, ast.ImportFrom) and (package or not node.level):
             base = resolve_name("." * node.level + (node.module or ""), package)
             yield from (base, *(f"{base}.{alias.name}" for alias in node.names))

@@ -9,19 +9,10 @@ from typing import Any
 from filelock import FileLock
 
 from dist_iova.errors import InputError
-from dist_iova.storage.files import (
-    Address,
-    Location,
-    entries,
-    locate,
-    read_manifest,
-    reading,
-    remove,
-    require_vacant,
-    scratch_owner,
-    write_manifest,
-    writing,
-)
+from dist_iova.storage.atomic import require_vacant, scratch_owner
+from dist_iova.storage.failures import reading, writing
+from dist_iova.storage.locations import Address, Location, entries, locate, remove
+from dist_iova.storage.manifests import read_manifest, write_manifest
 from dist_iova.storage.output import locate_output
 from dist_iova.store.manifest import Record, StoreSummary
 

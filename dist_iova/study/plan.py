@@ -15,7 +15,7 @@ from dist_iova.errors import InputError
 from dist_iova.evaluation.metrics import USER_METRICS
 from dist_iova.study.fingerprint import TRAINING, TUNING, digest, model_digest, package_digest
 from dist_iova.study.folder import StoredExperiment
-from dist_iova.study.search import Search
+from dist_iova.study.tuning import Search
 from dist_iova.typed_yaml import checked
 
 NO_RANDOMNESS = "pop", "item-knn", "user-knn", "ease"

@@ -14,18 +14,17 @@ import yaml
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import TrialState
-from pydantic import BaseModel, TypeAdapter
+from pydantic import BaseModel, PositiveFloat, PositiveInt, TypeAdapter
 
 from dist_iova import models
 from dist_iova.cluster.launch import local_device
-from dist_iova.config import flatten, nest
-from dist_iova.errors import DistIovaError
+from dist_iova.config import Section, Seed, flatten, nest
+from dist_iova.errors import DistIovaError, InputError
 from dist_iova.evaluation.metrics import higher_is_better
-from dist_iova.models.search_space import Range
+from dist_iova.models.search_space import Range, Space
 from dist_iova.parallel.group import Group
 from dist_iova.storage.files import Location, reading, staged
 from dist_iova.store.folder import Store
-from dist_iova.study.search import Search
 from dist_iova.training.events import EpochEnded, Link
 from dist_iova.training.loop import Trainer, explaining_out_of_memory
 from dist_iova.training.planning.resolve import resolve_training
@@ -33,10 +32,34 @@ from dist_iova.training.planning.resolve import resolve_training
 log = logging.getLogger(__name__)
 
 JOURNAL, _NAME = "trials.log", "search"
-_TRIALS_BEFORE_PRUNING, _TRIALS_AT_RANDOM, _FAILURES_BEFORE_GIVING_UP = 3, 6, 10
+_USUAL_TRIALS, _TRIALS_BEFORE_PRUNING, _TRIALS_AT_RANDOM, _FAILURES_BEFORE_GIVING_UP = 20, 3, 6, 10
 _WORTH_COLLECTING_SECONDS = 2.0  # a quicker training held little, and a collection takes about a tenth of this
 
 State = Literal["complete", "pruned", "failed"]
+
+
+class Search(Section):
+    """A search, which ends when either budget is spent."""
+
+    trials: PositiveInt | None = None
+    minutes: PositiveFloat | None = None
+    seed: Seed = 0
+    space: Space = {}  # noqa: RUF012  # added to the model's own
+
+    def space_for(self, start: Mapping[str, Any], fixed: Collection[str]) -> Space:
+        """Return what is searched, checked against the settings of the model that `start` names."""
+        name = models.configure(start).model.name
+        own = models.default_space(name)
+        if own is None and not self.space:
+            raise InputError(f"The model {name} has no search space of its own. Give one with --space.")
+        for key in self.space:
+            if key in ("model.name", "train.metric", "train.seed", "train.validation_users"):
+                raise InputError(f"The search space has {key}, which all trials must share. Take it out.")
+        space = {key: among for key, among in ((own or {}) | self.space).items() if key not in fixed}
+        for key, among in space.items():
+            for value in (among.low, among.high) if isinstance(among, Range) else among:
+                models.configure({**start, key: value})
+        return space
 
 
 class Trial(BaseModel):
@@ -77,7 +100,7 @@ class Tuner:
 
     def run(self) -> TuningSummary:
         """Spend what earlier trials have left of the budget, and return the best settings."""
-        most = self._search.most_trials if self._space else 1
+        most = (self._search.trials or (math.inf if self._search.minutes else _USUAL_TRIALS)) if self._space else 1
         while len(self.trials) < most and self._seconds_left() > 0 and not self._is_hopeless():
             with freed_afterwards():
                 self.trials.append(trial := self._try())

@@ -8,8 +8,7 @@ from dist_iova import models
 from dist_iova.preparing.synthetic import planted_tastes
 from dist_iova.storage.output import reserve_output
 from dist_iova.study.api import tune
-from dist_iova.study.search import Search
-from dist_iova.study.tuning import Tuner
+from dist_iova.study.tuning import Search, Tuner
 from dist_iova.training.loop import Trainer
 
 QUICK = {"train.epochs": 4, "train.batch_size": 60, "model.latent": 8, "model.discriminator_layers": [8]}
