@@ -51,7 +51,7 @@ def run_report(run: RunFolder, data: Address | None, titles: Titles) -> Report:
 def _scores(run: RunFolder, store: Store) -> Section:
     if not store.summary.test:
         return Section("Scores", "There are no test scores, because the store has no test split.")
-    scores = api.evaluate(run.path, data=store.path)
+    scores = api.evaluate(run.path, data=store.path, unfinished=True)  # the page says so
     names = dict.fromkeys(key.partition("@")[0] for key in scores if "@" in key)
     rows = [[name, *(scores.get(f"{name}@{k}") for k in CUTOFFS)] for name in names]
     note = f"On the test split, over {scores['users']:,} users, ranking the whole catalogue."

@@ -163,6 +163,14 @@ def test_a_run_with_no_test_split_or_no_store_still_has_a_report(tmp_path):
     assert ("which is gone" in page, page.count("<circle")) == (True, 20)
 
 
+def test_an_unfinished_runs_report_has_its_scores_so_far(store, tmp_path, monkeypatch):
+    monkeypatch.setattr(charts, "curves", lambda caption, *_, **__: Chart(caption, ""))
+    monkeypatch.setattr(RunFolder, "finish", lambda *_: None)
+    dist_iova.train(store, tmp_path / "run", model="pop", refit=False, quiet=True)
+    assert "It did not finish" in report(tmp_path / "run", tmp_path / "out").read_text(encoding="utf-8")
+    assert [row["metric"] for row in rows_of(tmp_path / "out/scores.csv")].count("ndcg") == 1
+
+
 def test_a_report_says_which_weights_it_shows_and_whether_their_scores_are_clean(tmp_path, monkeypatch):
     monkeypatch.setattr(charts, "curves", lambda caption, *_, **__: Chart(caption, ""))  # most of a report's time
     log, how = planted_tastes(60, 30, 900, tastes=2), {"settings": QUICK | {"train.epochs": 1}, "quiet": True}
