@@ -8,7 +8,7 @@ from pathlib import Path
 
 import typer
 
-from dist_iova.cli import machine, preparing, serving, study, training
+from dist_iova.cli import machine, nightly, preparing, serving, study, training
 from dist_iova.errors import DistIovaError
 
 app = typer.Typer(
@@ -18,7 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for commands in (preparing, training, serving, study, machine):
+for commands in (preparing, training, serving, nightly, study, machine):
     app.add_typer(commands.app)
 
 
