@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import logging
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 from dist_iova.errors import InputError
-from dist_iova.storage.files import Address, locate, require_seen, require_vacant, scratch_beside
+from dist_iova.storage.files import Address, require_seen, scratch_beside
+from dist_iova.storage.output import reserve_output
 
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
     from dist_iova.cluster.workers import Count
     from dist_iova.parallel.group import Group
+    from dist_iova.runs.folder import RunFolder
     from dist_iova.serving.recommender import Recommender
     from dist_iova.training.events import Link
 
@@ -28,53 +31,61 @@ def recommend(
     history: Any = None,
     allow: Any = None,
     deny: Any = None,
+    exclude: Any = None,
     repeats: bool = False,
     workers: Count = 1,
     device: str = "auto",
     layout: str = "auto",
     overwrite: bool = False,
+    unfinished: bool = False,
     **options: Any,
 ) -> dict[str, int]:
     """Write each user's k best items to `out` (.parquet or .csv), and return counts of what was done.
 
-    The users are those of the run's own store, of the store `data`, or of the log `history`, which is read with
-    `options` as in `prepare`. Only items of `allow` and none of `deny` are listed: each is a file or a list of ids.
-    A user's own items are listed only with `repeats`.
+    The users are those of the run's own store, of the store `data`, or of the log `history`, which is read as the run's
+    own log was but for `options`. Only items of `allow` and none of `deny` are listed: each is a file or a list of ids.
+    No pair of `exclude` is listed: it is a log, or maps users to items. A user's own items need `repeats`.
     """
+    import pyarrow as pa
+
     from dist_iova.cluster import launch
-    from dist_iova.runs.folder import RunFolder
     from dist_iova.serving.filters import Filters
     from dist_iova.serving.histories import require_serves_cold_users, store_to_serve
-    from dist_iova.serving.id_lists import IdIndex
+    from dist_iova.serving.id_index import IdIndex
     from dist_iova.serving.lists import check_k, check_layout, load_for_ranking, warn_of_cold_users, write_lists
-    from dist_iova.serving.output import check_out
+    from dist_iova.serving.output import reserve_file
+    from dist_iova.store.ids import as_text
 
     check_k(k)
     check_layout(layout)
-    check_out(locate(out), overwrite)
     if history is not None and data is not None:
         raise InputError("Both --data and --history were given. Give one source of users.")
     if history is None and options:
         raise InputError(f"The option {next(iter(options))} describes a log, but no --history was given. Give one.")
-    folder, path = RunFolder.open(run), locate(out).resolve()
-    served, filters = folder.served, Filters.of(IdIndex.of_items(folder), allow, deny, repeats)
-    # Beside the output, so that workers who can see the one can see the other.
-    with scratch_beside(path) as scratch:
+    # The scratch folder is beside the output, so that workers who can see the one can see the other.
+    with reserve_file(out, overwrite) as path, scratch_beside(path) as scratch:
+        folder = _open(run, unfinished)
+        served = folder.served
+        items = IdIndex.of_run(folder, "item", served.item_ids)
+        filters = Filters(repeats=repeats).narrowed(items, allow, deny)
         if history is None:
             store = store_to_serve(folder, data)
         else:
-            from dist_iova.config import override
             from dist_iova.preparing.pipeline import PrepareOptions, prepare_store
 
             require_serves_cold_users(folder)
-            reading = override(PrepareOptions(split="none"), options)
+            reading = PrepareOptions.of(options | {"split": "none"})
             store = prepare_store(history, scratch / "history", reading, earlier=folder.data.columns)
+        if exclude is not None:  # whose users need not be among today's
+            users = pa.concat_arrays([as_text(store.user_ids), as_text(served.user_ids)])
+            filters = filters.excluding(folder, items, exclude, users)
 
         def job(group: Group, link: Link) -> dict[str, int]:
             group.run_on_all(store.require_here)
             group.run_on_all(lambda: require_seen(folder.manifest))
             group.run_on_all(lambda: require_seen(scratch))
-            return write_lists(folder, load_for_ranking(served, layout, group), store, path, k, group, filters)
+            model = load_for_ranking(served, layout, group)
+            return write_lists(served, model, store, path, k, group, filters, overwrite)
 
         summary = launch.run(job, workers, device)
     warn_of_cold_users(summary, folder)
@@ -90,31 +101,28 @@ def similar(
     ids: Any = None,
     users: bool = False,
     data: Address | None = None,
+    allow: Any = None,
+    deny: Any = None,
     device: str = "auto",
     overwrite: bool = False,
+    unfinished: bool = False,
 ) -> dict[str, int]:
     """Write the k items most like each item to `out` (.parquet, .csv, or None for standard output), and return counts.
 
-    `ids`, a file or a list, names the items to ask about. With `users`, the same is done for the users of the run's
-    own store, or of the store `data`.
+    `ids`, a file or a list, names the items to ask about. Only items of `allow` and none of `deny` are listed.
+    With `users`, the same is done for the users of the run's own store, or of the store `data`.
     """
-    from dist_iova.serving.id_lists import IdIndex
     from dist_iova.serving.lists import check_k
-    from dist_iova.serving.output import check_out, spelt_for, write_tables
-    from dist_iova.serving.similar import Similar
+    from dist_iova.serving.output import reserve_file, spelt_for, write_tables
 
     check_k(k)
-    path = None if out is None else locate(out)
-    if path is not None:
-        check_out(path, overwrite)
     if data is not None and not users:
         raise InputError("--data gives users, but similar items were asked for. Add --users, or leave --data out.")
-    loaded = load(run, device=device)
-    folder, model = loaded.run, loaded.model
-    among = Similar.users(model, folder, data) if users else Similar.items(model, IdIndex.of_items(folder))
-    chosen, unknown = among.choose(ids)
-    (spelt,), escaped = spelt_for(path, among.index.ids)
-    rows = write_tables(path, among.tables(chosen, k, spelt))
+    with nullcontext() if out is None else reserve_file(out, overwrite) as path:
+        among, filters = load(run, data=data, device=device, unfinished=unfinished).neighbours(users, allow, deny)
+        chosen, unknown = among.choose(ids)
+        (spelt,), escaped = spelt_for(path, among.index.ids)
+        rows = write_tables(path, among.tables(chosen, k, spelt, filters), overwrite)
     summary = {f"{among.index.role}s": len(chosen), "unknown_ids": unknown, "escaped_ids": escaped, "rows": rows}
     _warn_of_escapes(summary)
     return summary
@@ -127,6 +135,7 @@ def export(
     only: str | Iterable[str] | None = None,
     data: Address | None = None,
     device: str = "auto",
+    unfinished: bool = False,
 ) -> dict[str, Any]:
     """Write the folder `out` for other programs to serve from, and return its manifest.
 
@@ -135,11 +144,10 @@ def export(
     """
     from dist_iova.cluster.launch import local_device
     from dist_iova.exporting.folder import write_export
-    from dist_iova.runs.folder import RunFolder
 
-    require_vacant(locate(out), folder=True)
     parts = [only] if isinstance(only, str) else list(only or ())
-    return write_export(RunFolder.open(run), locate(out), parts, data, local_device(device))
+    with reserve_output(out, folder=True) as path:
+        return write_export(_open(run, unfinished), path, parts, data, local_device(device))
 
 
 def _warn_of_escapes(summary: dict[str, int]) -> None:
@@ -147,10 +155,26 @@ def _warn_of_escapes(summary: dict[str, int]) -> None:
         log.warning("In CSV, ids that a spreadsheet would run begin with an apostrophe. In Parquet they do not.")
 
 
-def load(run: Address, *, device: str = "auto") -> Recommender:
-    """The weights that a run serves, ready for `.recommend(histories, k)` and `.similar(ids, k)`."""
+def load(
+    run: Address,
+    *,
+    data: Address | None = None,
+    allow: Any = None,
+    deny: Any = None,
+    device: str = "auto",
+    unfinished: bool = False,
+) -> Recommender:
+    """Load the weights that a run serves, ready for `.recommend(histories, k)` and `.similar(ids, k)`.
+
+    `allow` and `deny` hold for every call. Users are looked up in the run's own store, or in the store `data`.
+    """
     from dist_iova.cluster.launch import local_device
-    from dist_iova.runs.folder import RunFolder
     from dist_iova.serving.recommender import Recommender
 
-    return Recommender(RunFolder.open(run), local_device(device))
+    return Recommender(_open(run, unfinished), local_device(device), data, allow, deny)
+
+
+def _open(run: Address, unfinished: bool) -> RunFolder:
+    from dist_iova.runs.folder import RunFolder
+
+    return RunFolder.open(run).require_finished(unfinished)

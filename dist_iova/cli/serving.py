@@ -6,18 +6,21 @@ import typer
 from typer import Argument, Option
 
 from dist_iova import api
-from dist_iova.cli.common import AsJson, Device, Layout, Run, Workers, given, show
-from dist_iova.cli.reading import Column, Encoding, Format, Header, MinRating, Separator, Trim
+from dist_iova.cli.common import AsJson, Device, Layout, Run, Unfinished, Workers, given, show
+from dist_iova.cli.reading import Reading, reading_options
 from dist_iova.errors import InputError
 from dist_iova.storage.files import Location, locate
 
 app = typer.Typer()
 
 Files = list[str] | None  # an option that was given twice must not lose its first file
+Allow = Annotated[Files, Option(metavar="FILE", help="List only these items: one id a line.")]
+Deny = Annotated[Files, Option(metavar="FILE", help="Never list these items.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace --out, once the new file is whole.")]
 
 
 @app.command()
+@reading_options()
 def recommend(
     run: Run,
     out: Annotated[str, Option(help="A .parquet or .csv file to make.")],
@@ -26,31 +29,23 @@ def recommend(
     history: Annotated[
         Files, Option(metavar="INPUT", help="Serve the users of this log, from it alone. Quote a glob.")
     ] = None,
-    allow: Annotated[Files, Option(metavar="FILE", help="List only these items: one id a line.")] = None,
-    deny: Annotated[Files, Option(metavar="FILE", help="Never list these items.")] = None,
+    allow: Allow = None,
+    deny: Deny = None,
+    exclude: Annotated[Files, Option(metavar="PAIRS", help="Never list these pairs of user and item.")] = None,
     repeats: Annotated[bool, Option("--repeats", help="A user's own items may be listed.")] = False,
-    user: Column = None,
-    item: Column = None,
-    rating: Column = None,
-    format: Format = None,
-    sep: Separator = None,
-    encoding: Encoding = None,
-    header: Header = None,
-    trim: Trim = None,
-    min_rating: MinRating = None,
     workers: Workers = "1",
     device: Device = "auto",
     layout: Layout = "auto",
     overwrite: Overwrite = False,
+    unfinished: Unfinished = False,
     as_json: AsJson = False,
+    *,
+    reading: Reading,
 ) -> None:
     """Write each user's best items."""
-    reading = given(
-        user=user, item=item, rating=rating, format=format, sep=sep, encoding=encoding, header=header, trim=trim
-    )
-    reading |= given(min_rating=min_rating, data=data, history=history or None, layout=layout)
-    reading |= given(allow=_located(allow), deny=_located(deny), repeats=repeats)
-    show(api.recommend(run, out, k, workers=workers, device=device, overwrite=overwrite, **reading), as_json)
+    asked = reading | given(data=data, history=history or None, exclude=exclude or None, layout=layout)
+    asked |= given(allow=_located(allow), deny=_located(deny), repeats=repeats, unfinished=unfinished)
+    show(api.recommend(run, out, k, workers=workers, device=device, overwrite=overwrite, **asked), as_json)
 
 
 @app.command()
@@ -62,8 +57,11 @@ def similar(
     k: Annotated[int, Option("-k", help="Neighbours for each.")] = 10,
     users: Annotated[bool, Option("--users", help="Find similar users, not items.")] = False,
     data: Annotated[str | None, Option(help="With --users, compare the users of this store.")] = None,
+    allow: Allow = None,
+    deny: Deny = None,
     device: Device = "auto",
     overwrite: Overwrite = False,
+    unfinished: Unfinished = False,
     as_json: AsJson = False,
 ) -> None:
     """Find the items most like each item, or the users most like each user."""
@@ -71,8 +69,8 @@ def similar(
         raise InputError(f"Both the id {given_ids[0]!r} and --ids were given. Give ids in one way.")
     if as_json and out is None:
         raise InputError("--json prints counts, but the lists themselves would be printed. Give --out for them.")
-    asked = given_ids or _located(ids)
-    summary = api.similar(run, out, k, ids=asked, users=users, data=data, device=device, overwrite=overwrite)
+    asked = given(ids=given_ids or _located(ids), users=users, data=data, allow=_located(allow), deny=_located(deny))
+    summary = api.similar(run, out, k, device=device, overwrite=overwrite, unfinished=unfinished, **asked)
     if out is not None:
         show(summary, as_json)
 
@@ -86,10 +84,11 @@ def export(
     ] = None,
     data: Annotated[str | None, Option(help="Export the users of this store.")] = None,
     device: Device = "auto",
+    unfinished: Unfinished = False,
     as_json: AsJson = False,
 ) -> None:
     """Write item and user vectors, and an ONNX model."""
-    show(api.export(run, out, only=only, data=data, device=device), as_json)
+    show(api.export(run, out, only=only, data=data, device=device, unfinished=unfinished), as_json)
 
 
 def _located(files: Files) -> list[Location] | None:

@@ -16,7 +16,7 @@ from dist_iova.errors import InputError
 from dist_iova.models.base import Model
 from dist_iova.parallel.group import Group
 from dist_iova.runs.folder import RunFolder
-from dist_iova.serving.histories import Audience, store_to_serve
+from dist_iova.serving.histories import Histories, store_to_serve
 from dist_iova.serving.output import write_tables
 from dist_iova.serving.vectors import embedded, has_vectors, item_side, ranks_by_vectors
 from dist_iova.storage.files import Address, Location, sha256, staged_folder, write_manifest
@@ -35,14 +35,14 @@ def write_export(
     name, parts = run.config.model.name, _choose_parts(run, only)
     if data is not None and "users" not in parts:
         raise InputError("--data gives users, but their vectors are not being exported. Leave it out.")
-    audience = Audience.of(run, store_to_serve(run, data)) if "users" in parts else None
-    model = run.served.load_model(Group(device))
-    manifest: dict[str, Any] = {"model": name, "run": run.id, "parts": parts, "items": len(run.item_ids)}
+    histories = Histories.of_store(run.served, store_to_serve(run, data)) if "users" in parts else None
+    model, item_ids = run.served.load_model(Group(device)), run.served.item_ids
+    manifest: dict[str, Any] = {"model": name, "run": run.id, "parts": parts, "items": len(item_ids)}
     with staged_folder(out) as folder:
         if "items" in parts:
-            _write_vectors(folder / ITEMS_FILE, "item", _item_vectors(model, run.item_ids))
-        if audience:
-            blocks = ((ids, F.pad(vectors, (0, 1), value=1)) for ids, vectors in embedded(model, audience))
+            _write_vectors(folder / ITEMS_FILE, "item", _item_vectors(model, item_ids))
+        if histories:
+            blocks = ((ids, F.pad(vectors, (0, 1), value=1)) for ids, vectors in embedded(model, histories))
             manifest["users"] = _write_vectors(folder / USERS_FILE, "user", blocks)
         if parts != ["onnx"]:
             manifest["dimensions"] = item_side(model).weight.values.shape[1] + 1
@@ -53,7 +53,7 @@ def write_export(
             served = rank_example(model)
             del model  # tracing loads the weights again
             write_onnx(run.served, served, folder / MODEL_FILE)
-            (folder / ITEM_IDS_FILE).write_text(json.dumps(as_text(run.item_ids).to_pylist()), encoding="utf-8")
+            (folder / ITEM_IDS_FILE).write_text(json.dumps(as_text(item_ids).to_pylist()), encoding="utf-8")
         manifest["sha256"] = {file.name: sha256(file) for file in sorted(folder.iterdir())}
         write_manifest(folder, "export", VERSION, manifest)
     if manifest.get("vectors_give_the_ranking") is False:

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from onnx import TensorProto
@@ -71,7 +72,7 @@ def write_onnx(run: RunFolder, served: Ranking, path: Path) -> None:
 
 def _save(program: torch.onnx.ONNXProgram, path: Path) -> None:
     """Saves the weights without copying them. Over 1.5 GiB, they go to a second file, with `.data` added."""
-    weights = {name: value.const_value for name, value in program.model.graph.initializers.items()}
+    weights: dict[str, Any] = {name: value.const_value for name, value in program.model.graph.initializers.items()}
     if sum(tensor.nbytes for tensor in weights.values()) > _MOST_INLINE_BYTES:
         program.save(path, external_data=True)
         return

@@ -12,7 +12,7 @@ from scipy.cluster.vq import kmeans2
 from dist_iova.config import override
 from dist_iova.reporting.content import Map, Point, Section
 from dist_iova.runs.folder import RunFolder
-from dist_iova.serving.vectors import item_vectors, user_vectors
+from dist_iova.serving.vectors import run_vectors
 from dist_iova.store.folder import Store
 from dist_iova.store.ids import as_text
 from dist_iova.store.matrix import EVERYTHING
@@ -38,9 +38,13 @@ def read_titles(path: str | os.PathLike[str], reading: Mapping[str, Any]) -> Tit
 def vector_maps(run: RunFolder, store: Store | None, titles: Titles, whose: str) -> Section:
     """Map the items and, if the store is at hand, the users."""
     rng, counts = np.random.default_rng(0), run.served.item_counts
-    items = (rng.permutation(len(run.item_ids)) if counts is None else np.argsort(-counts, kind="stable"))[:MOST_POINTS]
-    names = [titles.get(each, each) for each in as_text(run.item_ids.take(items)).to_pylist()]
-    vectors = item_vectors(run)[items]
+    items = (rng.permutation(len(run.served.item_ids)) if counts is None else np.argsort(-counts, kind="stable"))[
+        :MOST_POINTS
+    ]
+    names = [titles.get(each, each) for each in as_text(run.served.item_ids.take(items)).to_pylist()]
+    users = None if store is None else np.sort(rng.permutation(store.matrix.users)[:MOST_POINTS])
+    vectors, tastes = run_vectors(run, store, users)
+    vectors = vectors[items]
     chosen = f"{len(items):,} items at random" if counts is None else f"The {len(items):,} most used items"
     item_map, members = mapped(chosen, vectors, names)
     rows = [[number, len(own), _listed(names, own)] for number, own in enumerate(members, 1)]
@@ -50,12 +54,11 @@ def vector_maps(run: RunFolder, store: Store | None, titles: Titles, whose: str)
     )
     section = Section("Items and users", note, maps=[item_map])
     section.tables["item-clusters"] = Table("Item clusters", {"cluster": "d", "items": ",d", "examples": TEXT}, rows)
-    if store is None:
+    if store is None or users is None or tastes is None:
         section.note += " Users are left out, because the store is not at hand."
         return section
 
-    users = np.sort(rng.permutation(store.matrix.users)[:MOST_POINTS])
-    tastes, lengths = user_vectors(run, store, users), store.matrix.lengths(EVERYTHING)[users]
+    lengths = store.matrix.lengths(EVERYTHING)[users]
     ids = as_text(store.user_ids.take(users)).to_pylist()
     user_map, members = mapped(f"{len(users):,} users at random", tastes, ids)
     rows = []

@@ -1,47 +1,90 @@
 """Which items a list may hold."""
 
+from collections.abc import Mapping
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from dist_iova.errors import InputError
 from dist_iova.models.base import Model
-from dist_iova.serving.id_lists import IdIndex
-from dist_iova.store.matrix import EVERYTHING, Parts
+from dist_iova.runs.folder import RunFolder
+from dist_iova.serving.histories import Histories, rows_of, union
+from dist_iova.serving.id_index import IdIndex, is_collection, spelt
+from dist_iova.store.ids import positions
+from dist_iova.store.matrix import Matrix
 
 
 class Filters(NamedTuple):
-    hidden: NDArray[np.bool_] | None = None  # for each item, whether it is kept out of every list
+    denied: NDArray[np.bool_] | None = None  # for each item, whether it is kept out of every list
     repeats: bool = False
+    excluded: Histories | None = None  # for some users, items that are kept out of their own lists
     unknown_allowed: int = 0
     unknown_denied: int = 0
+    unknown_excluded: int = 0
 
-    @classmethod
-    def of(cls, items: IdIndex, allow: Any, deny: Any, repeats: bool) -> "Filters":
+    def narrowed(self, items: IdIndex, allow: Any, deny: Any) -> "Filters":
+        """Returns filters that also keep out what `allow` lacks and what `deny` holds."""
         if allow is None and deny is None:
-            return cls(None, repeats)
-        hidden, unknown = np.full(len(items.ids), allow is not None), [0, 0]
+            return self
+        if isinstance(deny, Mapping):
+            raise InputError("deny takes items that no user may get, but it is a mapping. Give that as exclude=.")
+        denied, unknown = np.full(len(items.ids), allow is not None), [0, 0]
         if allow is not None:
             allowed, unknown[0] = items.match(allow, "--allow", needed=True)
-            hidden[allowed] = False
+            denied[allowed] = False
         if deny is not None:
-            denied, unknown[1] = items.match(deny, "--deny", needed=False)
-            hidden[denied] = True
-        if hidden.all():
-            whole = "item of the run" if allow is None else "known item of --allow"
-            raise InputError(f"--deny holds every {whole}, so every list would be empty. Leave some out of it.")
-        return cls(hidden, repeats, *unknown)
+            named, unknown[1] = items.match(deny, "--deny", needed=False)
+            denied[named] = True
+        if self.denied is not None:
+            denied |= self.denied
+        if denied.all():
+            raise InputError("--allow and --deny leave no item, so every list would be empty. Widen them.")
+        return self._replace(denied=denied, unknown_allowed=unknown[0], unknown_denied=unknown[1])
 
-    @property
-    def seen(self) -> Parts:
-        """The parts of a user's own row that are kept out of their list."""
-        return Parts(0, 0) if self.repeats else EVERYTHING
+    def excluding(self, run: RunFolder, items: IdIndex, pairs: Any, users: pa.Array) -> "Filters":
+        """Returns filters that also keep out `pairs`: a log, or a mapping from some of `users` to lists of items."""
+        if isinstance(pairs, Mapping):
+            lists = {spelt(user): list(ids) if is_collection(ids) else ids for user, ids in pairs.items()}
+            excluded, named = Histories.of_lists(items, lists), chain(*lists.values())
+        else:
+            excluded, named = _read_pairs(run, items, pairs)
+        unknown = items.match(named, "--exclude", needed=False).unknown
+        unknown += IdIndex(users, "user").match(excluded.ids, "--exclude", needed=False).unknown
+        return self._replace(excluded=excluded, unknown_excluded=unknown) if len(excluded.ids) else self
 
-    def require_kept(self, model: Model, items: NDArray[np.int64]) -> None:
-        """A user's own model may ignore its constraints."""
-        if self.hidden is not None and self.hidden[items[items >= 0]].any():
+    def hidden(self, histories: Histories) -> Matrix | None:
+        """Returns the items that each user's list may not hold, their own history apart."""
+        if self.excluded is None:
+            return histories.disliked
+        users = positions(histories.ids, self.excluded.ids).astype(np.int64)
+        return union(histories.disliked, rows_of(self.excluded.matrix, users))
+
+    def require_obeyed(self, model: Model, items: NDArray[np.int64]) -> None:
+        """Refuses lists that hold a denied item, as those of a user's own model may."""
+        if self.denied is not None and self.denied[items[items >= 0]].any():
             raise InputError(
-                f"The model {model.settings.name} lists items that were hidden, so --allow and --deny cannot hold. "
-                "Let its `lists` rank with its Ranker or, if it has none, with its Head."
+                f"The model {model.settings.name} lists items that were denied, so --allow and --deny cannot hold. "
+                "Let its `lists` pass its constraints to its Ranker or, if it has none, to its Head."
             )
+
+
+def _read_pairs(run: RunFolder, items: IdIndex, source: Any) -> tuple[Histories, Any]:
+    """Returns every pair of a log, whatever its rating, and the item ids that it names. It may have no rows."""
+    from dist_iova.ingest.columns import ColumnChooser, LogOptions
+    from dist_iova.ingest.events import read_events
+    from dist_iova.ingest.text import NoEventsError
+
+    layout = {role: run.data.columns.get(role, {}) | {"position": place} for place, role in enumerate(("user", "item"))}
+    try:
+        with read_events(source, ColumnChooser(LogOptions(), layout, timed=False)) as events:
+            batches = [np.stack([batch.user, batch.item]) for batch in events.batches()]
+    except NoEventsError:
+        return Histories.of_lists(items, {}), []
+    users, indices = np.concatenate([np.zeros((2, 0), np.int32), *batches], 1)
+    lengths = np.bincount(users, minlength=len(events.user_ids))
+    pairs = Matrix.of_events(Matrix.from_lengths(lengths[:, None], indices, len(events.item_ids)))
+    matrix = pairs.renumbered(positions(events.item_ids, items.ids), len(items.ids))
+    return Histories(events.user_ids, matrix, matrix.items), events.item_ids

@@ -1,10 +1,10 @@
 """Lists for any number of users, streamed from any number of workers into one file."""
 
 import logging
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,23 +13,27 @@ from numpy.typing import NDArray
 
 from dist_iova import models
 from dist_iova.errors import InputError
-from dist_iova.evaluation.ranking import block_size, ranked_blocks
+from dist_iova.evaluation.ranking import block_size
 from dist_iova.models.base import Model
+from dist_iova.ops.constraints import Constraints
 from dist_iova.parallel.group import Group
 from dist_iova.parallel.memory import least_capacity
 from dist_iova.runs.folder import RunFolder
 from dist_iova.serving.filters import Filters
-from dist_iova.serving.histories import Audience, Chunk
+from dist_iova.serving.histories import Histories, union
 from dist_iova.serving.output import as_table, spelt_for, write_tables
 from dist_iova.storage.files import Location
 from dist_iova.store.folder import Store
-from dist_iova.store.matrix import EVERYTHING
+from dist_iova.store.loader import BatchLoader, Users
+from dist_iova.store.matrix import TRAIN, Matrix, Parts
+from dist_iova.store.rows import COLD_USER
 from dist_iova.training.planning.memory import LAYOUTS, Planner
 
 log = logging.getLogger(__name__)
 
-Counts = NDArray[np.int64]
-_UNFILTERED = Filters()
+type Items = NDArray[np.int64]
+type Scores = NDArray[np.float32]
+_UNFILTERED, _NOTHING = Filters(), Parts(0, 0)
 
 
 def check_k(k: int) -> None:
@@ -43,24 +47,28 @@ def check_layout(layout: str) -> None:
 
 
 def load_for_ranking(run: RunFolder, layout: str, group: Group) -> Model:
-    """`users` exchanges nothing, so `auto` takes it unless the weights would fill half of a worker."""
+    """Loads this worker's part of the model.
+
+    `users` exchanges nothing, so `auto` takes it unless the weights would fill half of a worker.
+    """
     name = run.config.model.name
     if layout == "items" and not models.find(name).fused:
         raise InputError(f"--layout is 'items', but the model {name} holds the whole catalogue. Use users.")
-    if layout == "auto" and group.size > 1 and models.find(name).fused:
-        weights = Planner(models.configure(run.settings), run.data.summary).weight_bytes("users", 1)
-        layout = "users" if weights <= least_capacity(group) / 2 else "items"
+    if layout == "auto" and group.size > 1:
+        planner = Planner(models.configure(run.settings), run.data.summary)
+        large = planner.can_slice and planner.weight_bytes("users", 1) > least_capacity(group) / 2
+        layout = "items" if large else "users"
     return run.load_model(group.owners(layout))
 
 
 class Popular:
-    """The items by how many users the served weights saw with each."""
+    """Ranks the items by how many users the run's weights saw with each."""
 
     def __init__(self, run: RunFolder) -> None:
-        self._run, self._counts = run, run.served.item_counts
+        self._run, self._counts = run, run.item_counts
 
     @cached_property
-    def _by_count(self) -> tuple[NDArray[np.int64], Counts] | None:
+    def _by_count(self) -> tuple[Items, NDArray[np.int64]] | None:
         counts = self._counts
         if counts is None:
             try:
@@ -69,81 +77,95 @@ class Popular:
                 return None
         return np.argsort(-counts, kind="stable"), counts
 
-    def best(self, k: int, filters: Filters) -> tuple[NDArray[np.int64], Counts] | None:
-        """The first k that the filters leave, and their counts."""
+    def lists(self, users: Users, k: int, filters: Filters, hidden: Matrix | None) -> tuple[Items, Scores] | None:
+        """Returns each user's k most popular items and their counts, or None if the run has no counts."""
         if self._by_count is None:
             return None
         order, counts = self._by_count
-        items = (order if filters.hidden is None else order[~filters.hidden[order]])[:k]
-        return items, counts[items]
+        own = [] if hidden is None else [hidden.indices[start:stop] for start, stop in hidden.bounds(users)[:, :2]]
+        needed = k + max(map(len, own), default=0)
+        best = (order if filters.denied is None else order[~filters.denied[order]])[:needed]
+        items = np.tile(best[:k], (len(users), 1))
+        for row in np.flatnonzero(list(map(len, own))):
+            left = best[~np.isin(best, own[row])][:k]
+            items[row] = np.pad(left, (0, k - len(left)), constant_values=-1)
+        return items, counts[items].astype(np.float32)
 
 
-@dataclass
-class Lists:
-    """Iterates, on the leader, over tables of the users' lists in order.
+class Lists(NamedTuple):
+    """Some users' best items. A list that is short is filled out with -1."""
 
-    Every worker must iterate to the end.
-    """
+    users: Users
+    items: Items
+    scores: Scores
+    popular: NDArray[np.bool_]
 
-    model: Model
-    audience: Audience
-    item_ids: pa.Array
-    k: int
-    filters: Filters
-    popular: Popular
-    group: Group
-    counts: Counter[str] = field(default_factory=Counter)
+    def table(self, user_ids: pa.Array, item_ids: pa.Array) -> pa.Table:
+        named = {"user": (user_ids, self.users), "item": (item_ids, self.items)}
+        return as_table(named, self.scores, popular=self.popular)
 
-    def __iter__(self) -> Iterator[pa.Table]:
-        hidden = self.filters.hidden
-        k = min(int(self.k), len(self.item_ids) - (0 if hidden is None else int(hidden.sum())))
-        for chunk in self.audience.chunks(self.model, k):
-            yield from self._of_chunk(chunk, k)
 
-    def _of_chunk(self, chunk: Chunk, k: int) -> Iterator[pa.Table]:
-        model, group, filters, (loader, users, ids, unknown_events) = self.model, self.group, self.filters, chunk
-        cold = users[np.ptp(loader.matrix.bounds(users), axis=1) == 0]
-        popular = group.run_on_leader(lambda: self.popular.best(k, filters)) if len(cold) else None
-        self.counts.update(
+def make_lists(
+    model: Model, popular: Popular, histories: Histories, filters: Filters, k: int, group: Group, counts: Counter[str]
+) -> Iterator[Lists]:
+    """Yields, on the leader, the users' lists in order, and adds to `counts`. Every worker must iterate to the end."""
+    device, owners = group.device, model.catalogue.owners
+    denied = None if filters.denied is None else torch.from_numpy(filters.denied).to(device)
+    k = min(int(k), model.catalogue.items - (0 if filters.denied is None else int(np.count_nonzero(filters.denied))))
+    height = block_size(device, k)
+    for first, chunk in histories.chunks(height):
+        hidden, users = filters.hidden(chunk), np.arange(len(chunk.ids))
+        cold = chunk.matrix.lengths(TRAIN) == 0
+        if not model.serves_cold_users and chunk.run_users is not None:
+            cold |= chunk.run_users == COLD_USER
+        counts.update(
             users=len(users),
-            unknown_item_events=unknown_events,
-            users_with_no_known_item=len(cold),
-            popular_lists=len(cold) if popular else 0,
+            unknown_item_events=chunk.unknown_events,
+            users_with_no_known_item=int(cold.sum()),
+            popular_lists=0,
         )
-        denied = None if filters.hidden is None else torch.from_numpy(filters.hidden).to(group.device)
-        longest = -(-block_size(group.device, k) // model.catalogue.owners.size)
-        blocks = ranked_blocks(
-            model, loader, users, EVERYTHING, filters.seen, k, group, cold_users=self.audience.cold_users, denied=denied
-        )
-        for block, ranking in blocks:
-            gathered = [group.gather(tensor, longest) for tensor in (block.users, *ranking)]
+        excluded = union(hidden, None if filters.repeats else chunk.matrix)
+        batches = group.replicas(owners).deal(users, height)
+        blocks = BatchLoader(excluded or chunk.matrix, device).blocks(batches)
+        for history, block in zip(chunk.batches(model, batches), blocks, strict=True):
+            ranking = model.rank(history, Constraints(block.rows(TRAIN if excluded else _NOTHING), denied), k)
+            mine = block.users[owners.share(len(block.users))], *ranking
+            gathered = [group.gather(tensor, -(-height // owners.size)) for tensor in mine]
             if not group.is_leader:
                 continue
             user, items, scores = (tensor.cpu().numpy() for tensor in gathered)
-            filters.require_kept(model, items)
-            marked = np.zeros(len(user), bool)
-            if popular:
-                marked = np.isin(user, cold)
-                items[marked], scores[marked] = popular
-            yield as_table({"user": (ids, user), "item": (self.item_ids, items)}, scores, popular=marked)
+            filters.require_obeyed(model, items)
+            marked = cold[user] & (user >= 0)  # a worker's short share is filled out with -1
+            if marked.any() and (found := popular.lists(user[marked], k, filters, hidden)):
+                items[marked], scores[marked] = found
+                counts["popular_lists"] += int(marked.sum())
+            else:
+                marked[:] = False
+            yield Lists(first + user, items, scores, marked)
 
 
 def write_lists(
-    run: RunFolder, model: Model, store: Store, out: Location, k: int, group: Group, filters: Filters = _UNFILTERED
+    run: RunFolder,
+    model: Model,
+    store: Store,
+    out: Location,
+    k: int,
+    group: Group,
+    filters: Filters = _UNFILTERED,
+    overwrite: bool = True,
 ) -> dict[str, int]:
-    audience = Audience.of(run, store)
-    (user_ids, item_ids), escaped = spelt_for(out, audience.ids, run.item_ids)
-    lists, rows = Lists(model, replace(audience, ids=user_ids), item_ids, k, filters, Popular(run), group), 0
-    if group.is_leader:
-        rows = write_tables(out, lists)
-    else:
-        deque(lists, maxlen=0)
+    """Writes the lists of a store's users, and returns counts. `run` is the one whose weights `model` holds."""
+    histories, counts = Histories.of_store(run, store), Counter[str]()
+    ids, escaped = spelt_for(out, histories.ids, run.item_ids)
+    tables = (lists.table(*ids) for lists in make_lists(model, Popular(run), histories, filters, k, group, counts))
+    rows = write_tables(out, tables, overwrite) if group.is_leader else sum(map(len, tables))
     unknown = {"unknown_allowed_ids": filters.unknown_allowed, "unknown_denied_ids": filters.unknown_denied}
-    return {**lists.counts, **unknown, "escaped_ids": escaped, "rows": rows}
+    unknown["unknown_excluded_ids"] = filters.unknown_excluded
+    return group.run_on_leader(lambda: {**counts, **unknown, "escaped_ids": escaped, "rows": rows})
 
 
 def warn_of_cold_users(counts: Mapping[str, int], run: RunFolder) -> None:
     if cold := counts["users_with_no_known_item"]:
         served = "popular items" if counts["popular_lists"] else "the list of an empty history (it has no item counts)"
         message = "%d of %d users have no item that the run knows, and get %s. It knows items such as %r."
-        log.warning(message, cold, counts["users"], served, run.item_ids[0].as_py())
+        log.warning(message, cold, counts["users"], served, run.served.item_ids[0].as_py())

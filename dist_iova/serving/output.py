@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 
 import numpy as np
@@ -13,7 +13,8 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from dist_iova.errors import InputError
-from dist_iova.storage.files import Location, require_vacant, staged
+from dist_iova.storage.files import Address, Location, locate, staged
+from dist_iova.storage.output import reserve_output
 
 SUFFIXES = (".parquet", ".csv")
 _BYTES_A_WRITE = 1 << 23
@@ -21,17 +22,20 @@ _BYTES_A_WRITE = 1 << 23
 _FORMULA, _NUMBER = r"^'*[=+\-@\t\r]", r"^-\d+$"
 
 
-def check_out(path: Location, overwrite: bool) -> None:
-    if path.suffix.lower() not in SUFFIXES:
-        raise InputError(f"--out {path} has the ending {path.suffix!r}. Use {' or '.join(SUFFIXES)}.")
-    if not (overwrite and path.is_file()):
-        require_vacant(path, folder=False)
+def reserve_file(out: Address, overwrite: bool) -> AbstractContextManager[Location]:
+    """Reserves a file for rows, whose ending must name its format."""
+    if (suffix := locate(out).suffix).lower() not in SUFFIXES:
+        raise InputError(f"--out {out} has the ending {suffix!r}. Use {' or '.join(SUFFIXES)}.")
+    return reserve_output(out, folder=False, overwrite=overwrite)
 
 
 def as_table(
     named: Mapping[str, tuple[pa.Array, NDArray[np.int64]]], scores: NDArray[np.float32], **marks: NDArray[np.bool_]
 ) -> pa.Table:
-    """`named` has the ids and indices of the lists' owners, then of their entries. `marks` have a value a list."""
+    """Returns a row for each entry of some lists.
+
+    `named` has the ids and indices of the lists' owners, then of their entries. `marks` have a value a list.
+    """
     (owner, (owner_ids, owners)), (entry, (entry_ids, entries)) = named.items()
     row, place = np.nonzero(entries >= 0)
     columns = {owner: owner_ids.take(owners[row]), entry: entry_ids.take(entries[row, place])}
@@ -40,7 +44,7 @@ def as_table(
 
 
 def spelt_for(out: Location | None, *id_maps: pa.Array) -> tuple[tuple[pa.Array, ...], int]:
-    """The ids as `write_tables` should get them, and how many differ."""
+    """Returns the ids as `write_tables` should get them, and how many differ."""
     if not _is_csv(out):
         return id_maps, 0
     spelt, counts = zip(*map(_as_spreadsheet_text, id_maps), strict=True)
@@ -59,13 +63,14 @@ def _is_csv(out: Location | None) -> bool:
     return out is None or out.suffix.lower() == ".csv"
 
 
-def write_tables(out: Location | None, tables: Iterable[pa.Table]) -> int:
+def write_tables(out: Location | None, tables: Iterable[pa.Table], overwrite: bool = True) -> int:
     """Stream at least one table to a file or, as CSV, to standard output. Returns the number of rows."""
     opener = pyarrow.csv.CSVWriter if _is_csv(out) else pq.ParquetWriter
     chunks = _joined(tables)
     first = next(chunks)
     rows = 0
-    with nullcontext(sys.stdout.buffer) if out is None else staged(out) as sink, opener(sink, first.schema) as writer:
+    target = nullcontext(sys.stdout.buffer) if out is None else staged(out, overwrite=overwrite)
+    with target as sink, opener(sink, first.schema) as writer:
         for table in chain([first], chunks):
             writer.write_table(table)
             rows += len(table)
@@ -73,7 +78,7 @@ def write_tables(out: Location | None, tables: Iterable[pa.Table]) -> int:
 
 
 def _joined(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    """Few large pieces, because each becomes a Parquet row group."""
+    """Yields few large tables, because each becomes a Parquet row group."""
     waiting: list[pa.Table] = []
     size = 0
     for table in tables:

@@ -1,96 +1,131 @@
-"""A loaded run, which serves histories with nothing but its own folder."""
+"""A loaded run, which serves histories with nothing but its own folder, and its users by id with its store."""
 
 import threading
+from collections import Counter
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
 
+import numba
 import numpy as np
 import pyarrow as pa
 import torch
 
 from dist_iova.errors import InputError
-from dist_iova.ingest.columns import ColumnChooser, LogOptions
 from dist_iova.parallel.group import Group
 from dist_iova.runs.folder import RunFolder
 from dist_iova.serving.filters import Filters
-from dist_iova.serving.histories import Audience, require_serves_cold_users
-from dist_iova.serving.id_lists import IdIndex, is_collection, spelt
-from dist_iova.serving.lists import Lists, Popular, check_k, warn_of_cold_users
+from dist_iova.serving.histories import Histories, require_serves_cold_users, store_to_serve
+from dist_iova.serving.id_index import IdIndex, id_array, is_collection
+from dist_iova.serving.lists import Lists, Popular, check_k, make_lists, warn_of_cold_users
 from dist_iova.serving.similar import Similar
-from dist_iova.store.ids import positions
-from dist_iova.store.matrix import Matrix
+from dist_iova.serving.vectors import item_side
+from dist_iova.storage.files import Address
+
+_ONE_AT_A_TIME = threading.Lock()
 
 
 class Recommender:
-    def __init__(self, run: RunFolder, device: torch.device) -> None:
-        self.run, self._group = run, Group(device)
-        self.model = run.served.load_model(self._group)
-        self._items, self._popular = IdIndex.of_items(run), Popular(run)
-        self._ranking = threading.Lock()  # one request's filters must not reach another's lists
+    """Threads may share it. `filters` hold for every call."""
+
+    def __init__(
+        self, run: RunFolder, device: torch.device, data: Address | None = None, allow: Any = None, deny: Any = None
+    ) -> None:
+        self.run, self._data, self._group = run, data, Group(device)
+        self.items = IdIndex.of_run(run, "item", run.served.item_ids)
+        self.filters = Filters().narrowed(self.items, allow, deny)
+        self.model, self._popular = run.served.load_model(self._group), Popular(run.served)
 
     def recommend(
-        self, histories: Any, k: int = 10, *, allow: Any = None, deny: Any = None, repeats: bool = False
+        self,
+        histories: Any = None,
+        k: int = 10,
+        *,
+        users: Any = None,
+        allow: Any = None,
+        deny: Any = None,
+        exclude: Any = None,
+        repeats: bool = False,
     ) -> pa.Table:
-        """The k best items for each history, as a table of `user, item, rank, score, popular`.
+        """Returns the k best items for each history or user, as a table of `user, item, rank, score, popular`.
 
         `histories` maps users to their item ids, or is a list of such lists (the users are then 0, 1, ...), or is a
-        log as `prepare` takes it. Items that the run does not know are passed over, and a user left with none gets
-        popular items. Only items of `allow` and none of `deny` are listed, and a user's own only with `repeats`.
+        log as `prepare` takes it. `users` are ids to look up in the store instead. Items that the run does not know are
+        passed over, and a user left with none gets popular items. Only items of `allow` and none of `deny` are listed,
+        no pair of user and item in `exclude`, and a user's own items only with `repeats`.
         """
         check_k(k)
+        if (histories is None) == (users is None):
+            raise InputError("Give either histories, such as {'ann': ['item-1', 'item-2']}, or users, such as ['ann'].")
+        asked = self.read(histories) if users is None else self.look_up(users)
+        if not len(asked.ids):
+            raise InputError("No history or user was given. Give at least one.")
+        filters = self.filters.narrowed(self.items, allow, deny)._replace(repeats=repeats)
+        if exclude is not None:
+            filters = filters.excluding(self.run, self.items, exclude, asked.ids)
+        found, counts = self.rank(asked, k, filters)
+        warn_of_cold_users(counts, self.run)
+        return pa.concat_tables(lists.table(asked.ids, self.items.ids) for lists in found)
+
+    def similar(
+        self, ids: Any = None, k: int = 10, *, users: bool = False, allow: Any = None, deny: Any = None
+    ) -> pa.Table:
+        """Returns the k items most like each of `ids`, or like every item, as a table of `item, similar, rank, score`.
+
+        Only items of `allow` and none of `deny` are listed. With `users`, it does the same for the store's users.
+        """
+        check_k(k)
+        among, filters = self.neighbours(users, allow, deny)
+        with self._turn():
+            return pa.concat_tables(among.tables(among.choose(ids).indices, k, among.index.ids, filters))
+
+    def read(self, histories: Any) -> Histories:
+        """Loads histories that are given as `recommend` takes them."""
         require_serves_cold_users(self.run)
-        filters = Filters.of(self._items, allow, deny, repeats)
         if isinstance(histories, list | tuple):
             histories = dict(enumerate(histories))
-        user_ids, matrix = self._from_lists(histories) if isinstance(histories, Mapping) else self._from_log(histories)
-        if not matrix.users:
-            raise InputError("No history was given. Give at least one, such as {'ann': ['item-1', 'item-2']}.")
-        audience = Audience(matrix, user_ids, cold_users=True)
-        lists = Lists(self.model, audience, self._items.ids, k, filters, self._popular, self._group)
-        with self._ranking:
-            table = pa.concat_tables(lists)
-        warn_of_cold_users(lists.counts, self.run)
-        return table
+        if isinstance(histories, Mapping):
+            return Histories.of_lists(self.items, histories)
+        return Histories.of_log(self.run.served, histories)
 
-    def similar(self, ids: Any = None, k: int = 10, *, users: bool = False) -> pa.Table:
-        """The k items most like each of `ids`, or like every item, as a table of `item, similar, rank, score`.
+    def look_up(self, users: Any) -> Histories:
+        """Loads these users' histories from the store. An unknown user's is empty."""
+        if not is_collection(users):
+            raise InputError(f"users is a {type(users).__name__}. Give a list of ids.")
+        users = list(users)
+        return self._stored.take(np.array(self._users.places(users), np.int64), id_array(users))
 
-        With `users`, the same for the users of the run's store.
-        """
-        check_k(k)
-        among = self._similar_users if users else self._similar_items
-        chosen = among.choose(ids).indices
-        return pa.concat_tables(among.tables(chosen, k, among.index.ids))
+    def rank(self, histories: Histories, k: int, filters: Filters) -> tuple[list[Lists], Counter[str]]:
+        """Returns the histories' lists, a block of users at a time, and counts of what was done."""
+        counts = Counter[str]()
+        with self._turn():
+            return list(make_lists(self.model, self._popular, histories, filters, k, self._group, counts)), counts
+
+    def neighbours(self, users: bool, allow: Any, deny: Any) -> tuple[Similar, Filters]:
+        """Returns the search among the users or the items, and the filters for it."""
+        among, standing = (self._similar_users, Filters()) if users else (self._similar_items, self.filters)
+        return among, standing.narrowed(among.index, allow, deny)
+
+    def _turn(self) -> AbstractContextManager[Any]:
+        """A GPU's rounding mode is one flag for the process, and Numba's fallback thread pool takes one caller."""
+        shared = self._group.device.type == "cpu" and numba.threading_layer() != "workqueue"
+        return nullcontext() if shared else _ONE_AT_A_TIME
+
+    @cached_property
+    def _stored(self) -> Histories:
+        return Histories.of_store(self.run.served, store_to_serve(self.run, self._data))
+
+    @cached_property
+    def _users(self) -> IdIndex:
+        return IdIndex.of_run(self.run, "user", self._stored.ids)
 
     @cached_property
     def _similar_items(self) -> Similar:
-        return Similar.items(self.model, self._items)
+        return Similar.items(self.model, self.items)
 
     @cached_property
     def _similar_users(self) -> Similar:
-        return Similar.users(self.model, self.run, None)
-
-    def _from_lists(self, histories: Mapping[Any, Any]) -> tuple[pa.Array, Matrix]:
-        lengths, indices = [], []
-        for user, items in histories.items():
-            if not is_collection(items):
-                raise InputError(
-                    f"The history of user {user!r} is a {type(items).__name__}. Give a list of item ids for each user."
-                )
-            known = self._items.known(items)
-            lengths.append(len(known))
-            indices += known
-        matrix = Matrix.from_lengths(np.array(lengths)[:, None], np.array(indices, np.int32), len(self._items.ids))
-        try:
-            return pa.array(histories.keys()), matrix
-        except (pa.ArrowException, OverflowError):  # of mixed types, or past int64
-            return pa.array(map(spelt, histories)), matrix
-
-    def _from_log(self, source: Any) -> tuple[pa.Array, Matrix]:
-        from dist_iova.ingest.logs import read_log
-        from dist_iova.preparing.split import split
-
-        events, item_ids = read_log(source, ColumnChooser(LogOptions(), self.run.data.columns)), self.run.item_ids
-        matrix = split(events.matrix, hold_out=False, seed=0)
-        return events.user_ids, matrix.renumbered(positions(events.item_ids, item_ids), len(item_ids))
+        item_side(self.model)  # refused before the store is read
+        with self._turn():
+            return Similar.users(self.model, self._stored, self._users)

@@ -12,19 +12,20 @@ from torch import Tensor
 
 from dist_iova.errors import InputError
 from dist_iova.evaluation.ranking import block_size
-from dist_iova.models.base import Model, RelatesItems
+from dist_iova.models.abilities import RelatesItems
+from dist_iova.models.base import Model
+from dist_iova.ops.constraints import Constraints
 from dist_iova.ops.interface import Ops, Ranking
 from dist_iova.ops.precision import tensor_cores
-from dist_iova.runs.folder import RunFolder
-from dist_iova.serving.histories import Audience, store_to_serve
-from dist_iova.serving.id_lists import IdIndex, Matched
+from dist_iova.serving.filters import Filters
+from dist_iova.serving.histories import Histories
+from dist_iova.serving.id_index import IdIndex, Matched
 from dist_iova.serving.output import as_table
-from dist_iova.serving.vectors import item_side, stacked_users
-from dist_iova.storage.files import Address
+from dist_iova.serving.vectors import stacked_users
 from dist_iova.store.rows import Rows
 
-Search = Callable[[Rows, int], Ranking]
-"""The k nearest others of each row's one entry."""
+type Search = Callable[[Rows, Tensor | None, int], Ranking]
+"""Finds the k nearest others of each row's one entry, among those that are not denied."""
 
 
 @dataclass(frozen=True)
@@ -47,27 +48,25 @@ class Similar:
         return cls(index, search, model.catalogue.device)
 
     @classmethod
-    def users(cls, model: Model, run: RunFolder, data: Address | None) -> "Similar":
-        item_side(model)
-        audience = Audience.of(run, store_to_serve(run, data))
-        index = IdIndex(audience.ids, "user", run.data.columns.get("user", {}).get("name"))
-        return cls(index, _by_cosine(stacked_users(model, audience), model.ops), model.catalogue.device)
+    def users(cls, model: Model, histories: Histories, index: IdIndex) -> "Similar":
+        return cls(index, _by_cosine(stacked_users(model, histories), model.ops), model.catalogue.device)
 
     def choose(self, ids: Any) -> Matched:
         if ids is None:
             return Matched(np.arange(len(self.index.ids)), 0)
         return self.index.match(ids, "--ids", needed=True)
 
-    def tables(self, chosen: NDArray[np.int64], k: int, ids: pa.Array) -> Iterator[pa.Table]:
+    def tables(self, chosen: NDArray[np.int64], k: int, ids: pa.Array, filters: Filters) -> Iterator[pa.Table]:
         k = min(int(k), len(ids))
-        height = block_size(self.device, k)
+        denied = None if filters.denied is None else torch.from_numpy(filters.denied).to(self.device)
+        height = block_size(self.device, k if denied is None else len(ids))  # `_by_weight` then ranks every item
         for start in range(0, len(chosen), height):
             asked = chosen[start : start + height]
             rows = Rows.packed(
                 torch.from_numpy(asked).to(self.device, torch.int32), torch.arange(len(asked) + 1, device=self.device)
             )
             with torch.no_grad(), tensor_cores(False):
-                found, scores = (tensor.cpu().numpy() for tensor in self.search(rows, k))
+                found, scores = (tensor.cpu().numpy() for tensor in self.search(rows, denied, k))
             yield as_table({self.index.role: (ids, asked), "similar": (ids, found)}, scores)
 
 
@@ -78,16 +77,20 @@ def _by_cosine(padded: Tensor, ops: Ops) -> Search:
     padded /= lengths.masked_fill(blank, torch.inf)[:, None]
     bias = torch.zeros_like(lengths).masked_fill(blank, -torch.inf)
 
-    def search(rows: Rows, k: int) -> Ranking:
-        found, scores = ops.top_k(padded[rows.items], padded, bias, rows, k)
+    def search(rows: Rows, denied: Tensor | None, k: int) -> Ranking:
+        masked = bias if denied is None else Constraints(rows, denied).masked(bias, range(len(denied)))
+        found, scores = ops.top_k(padded[rows.items], padded, masked, rows, k)
         return Ranking(found.masked_fill(blank[rows.items, None], -1), scores.clamp(-1, 1))
 
     return search
 
 
 def _by_weight(model: RelatesItems) -> Search:
-    def search(rows: Rows, k: int) -> Ranking:
-        found, weights = model.related(rows, k)
+    def search(rows: Rows, denied: Tensor | None, k: int) -> Ranking:
+        found, weights = model.related(rows, k if denied is None else len(denied))
+        if denied is not None:
+            weights, order = weights.masked_fill(denied[found], 0).sort(dim=1, descending=True, stable=True)
+            found, weights = found.gather(1, order[:, :k]), weights[:, :k]
         return Ranking(found.masked_fill(weights <= 0, -1), weights)
 
     return search

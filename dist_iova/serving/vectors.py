@@ -16,12 +16,12 @@ from dist_iova.ops.layers import Head, aligned
 from dist_iova.ops.precision import tensor_cores
 from dist_iova.parallel.group import Group
 from dist_iova.runs.folder import RunFolder
-from dist_iova.serving.histories import Audience
+from dist_iova.serving.histories import Histories
 from dist_iova.store.folder import Store
 from dist_iova.store.loader import Users
-from dist_iova.store.matrix import EVERYTHING
 from dist_iova.training.planning.memory import outline
 
+type Vectors = NDArray[np.float32]
 _CPU = Group(torch.device("cpu"))
 
 
@@ -29,14 +29,15 @@ def has_vectors(run: RunFolder) -> bool:
     return outline(models.configure(run.settings), run.data.summary).item_side is not None
 
 
-def item_vectors(run: RunFolder) -> NDArray[np.float32]:
-    """A row for each of `run.item_ids`, without the bias."""
-    return item_side(run.served.load_model(_CPU)).weight.values.numpy()
-
-
-def user_vectors(run: RunFolder, store: Store, users: Users) -> NDArray[np.float32]:
-    """A row for each of these users of the store, from all of their events."""
-    return stacked_users(run.served.load_model(_CPU), Audience.of(run, store), users)[: len(users)].numpy()
+def run_vectors(
+    run: RunFolder, store: Store | None = None, users: Users | None = None
+) -> tuple[Vectors, Vectors | None]:
+    """Returns a row for each of `run.served.item_ids`, without the bias, and one for each of the store's `users`."""
+    model = run.served.load_model(_CPU)
+    items = item_side(model).weight.values.numpy()
+    if store is None or users is None:
+        return items, None
+    return items, stacked_users(model, Histories.of_store(run.served, store).take(users))[: len(users)].numpy()
 
 
 def item_side(model: Model) -> Head | Factors:
@@ -52,22 +53,23 @@ def ranks_by_vectors(model: Model) -> bool:
     return type(model).lists is Model.lists
 
 
-def embedded(model: Model, audience: Audience, chosen: Users | None = None) -> Iterator[tuple[pa.Array, Tensor]]:
-    """The users' ids and vectors, a block at a time."""
+def embedded(model: Model, histories: Histories) -> Iterator[tuple[pa.Array, Tensor]]:
+    """Yields the users' ids and vectors, a block at a time."""
     device = model.catalogue.device
-    for loader, users, ids, _ in audience.chunks(model, chosen=chosen):
-        for block in loader.blocks(Group(device).deal(users, block_size(device, 1))):
-            history = block.rows(EVERYTHING)
+    height = block_size(device, 1)
+    for _, chunk in histories.chunks(height):
+        batches = Group(device).deal(np.arange(len(chunk.ids)), height)
+        for users, history in zip(batches, chunk.batches(model, batches), strict=True):
             with torch.no_grad(), tensor_cores(model.catalogue.precision == "bf16"):
-                vectors = model.embed(history.as_cold_users() if audience.cold_users else history)
-            yield ids.take(block.users.cpu().numpy()), vectors
+                vectors = model.embed(history)
+            yield chunk.ids.take(users), vectors
 
 
-def stacked_users(model: Model, audience: Audience, chosen: Users | None = None) -> Tensor:
-    """Padded with zeros, as a table is."""
+def stacked_users(model: Model, histories: Histories) -> Tensor:
+    """Returns every user's vector, padded with zeros as a table is."""
     items, done = item_side(model).weight.values, 0
-    stacked = items.new_zeros(aligned(audience.matrix.users if chosen is None else len(chosen)), items.shape[1])
-    for _, vectors in embedded(model, audience, chosen):
+    stacked = items.new_zeros(aligned(len(histories.ids)), items.shape[1])
+    for _, vectors in embedded(model, histories):
         stacked[done : done + len(vectors)] = vectors
         done += len(vectors)
     return stacked

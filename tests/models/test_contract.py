@@ -214,7 +214,7 @@ def test_similar_items_and_users_are_the_nearest_or_are_clearly_refused(name, ta
             with pytest.raises(dist_iova.InputError, match=f"{name} has n.* vector"):
                 loaded.similar(users=users)
         return
-    sides = vectors.item_vectors(runs[name]), vectors.user_vectors(runs[name], tastes, np.arange(USERS))
+    sides = vectors.run_vectors(runs[name], tastes, np.arange(USERS))
     for users, side in enumerate(sides):
         unit = side / np.linalg.norm(side, axis=1, keepdims=True)
         cosines = unit @ unit.T - 3 * np.eye(len(unit))

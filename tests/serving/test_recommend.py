@@ -7,6 +7,7 @@ import shutil
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -22,8 +23,8 @@ from typer.testing import CliRunner
 import dist_iova
 from dist_iova import cli
 from dist_iova.runs.folder import RunFolder
-from dist_iova.serving import histories as audience
-from dist_iova.serving.id_lists import IdIndex
+from dist_iova.serving import histories as loading
+from dist_iova.serving.id_index import IdIndex
 from dist_iova.serving.output import spelt_for, write_tables
 from dist_iova.store.matrix import EVERYTHING, TRAIN
 from helpers import SMALL, events, isolated, weights_of
@@ -118,6 +119,7 @@ def test_a_log_with_no_known_item_is_served_until_it_is_plainly_a_wrong_column(r
 
 def test_a_run_without_counts_takes_them_from_its_store_or_else_asks_the_model(store, run, tmp_path):
     old = shutil.copytree(run.path, tmp_path / "old", ignore=shutil.ignore_patterns("counts.npy"))
+    replace(RunFolder.open(old), checksums={})._write_manifest()
     assert scored(dist_iova.load(old).recommend([[]], 3).to_pylist()) == most_popular(store, 3)
     RunFolder.open(old).note_store_moved(tmp_path / "gone")
     assert dist_iova.load(old).recommend([[]], 3)["popular"].to_pylist() == [False] * 3
@@ -126,7 +128,9 @@ def test_a_run_without_counts_takes_them_from_its_store_or_else_asks_the_model(s
 def test_lists_come_from_the_refit_and_evaluation_does_not(store, tmp_path):
     """bpr would refuse the store if it were taken for another than its own."""
     run = dist_iova.train(store, tmp_path / "run", model="bpr", settings={"train.epochs": 1}, refit=True, quiet=True)
-    plain = shutil.copytree(run.path, tmp_path / "plain", ignore=shutil.ignore_patterns("refit"))
+    plain = dist_iova.train(
+        store, tmp_path / "plain", model="bpr", settings={"train.epochs": 1}, refit=False, quiet=True
+    )
     weights = weights_of(run.path / "refit")
     scores = weights["users.values"] @ weights["head.weight.values"].T + weights["head.bias.values"]
     best = written(run, tmp_path / "lists.parquet", 1, repeats=True)[0]
@@ -135,13 +139,13 @@ def test_lists_come_from_the_refit_and_evaluation_does_not(store, tmp_path):
     assert dist_iova.evaluate(run) == dist_iova.evaluate(plain)
 
 
-def test_users_are_served_alike_in_pieces(run, tmp_path, monkeypatch):
+def test_users_are_served_alike_in_chunks(run, tmp_path, monkeypatch):
     log = pa.table({"user": np.arange(1300).repeat(2), "item": np.arange(2600) * 7 % 300})
     for number, source in enumerate(({}, {"data": dist_iova.prepare(log, tmp_path / "other")})):
         whole = written(run, tmp_path / f"whole-{number}.parquet", 2, **source)
         with monkeypatch.context() as patched:
-            patched.setattr(audience, "_USERS_PER_CHUNK", 1)
-            assert written(run, tmp_path / f"pieces-{number}.parquet", 2, **source) == whole
+            patched.setattr(loading, "_USERS_PER_CHUNK", 1)
+            assert written(run, tmp_path / f"chunks-{number}.parquet", 2, **source) == whole
     assert 0 < whole[1]["popular_lists"] < 1300
 
 
@@ -191,6 +195,9 @@ IDS = IdIndex(pa.array(["0123", "123", "NA", "a,b", '"q" x', " é", "two\nlines"
         ("a.csv", "\ufeffItem ID\r\n123\r\n", [1], 0),
         ("a.csv", "Ware;;\n123;;\n;;\n", [1], 0),
         ("a.CSV", '"items"\n"a,b",\n"""q"" x"\n"two\nlines"\n""\n', [3, 4, 6], 0),
+        ("a.csv", "item,title\n123,Heat\n", [1], 0),
+        ("a.csv", '"Heat","123"\n', [1], 0),
+        ("a.txt", "123.0\n", [1], 0),
         ("a.csv", "id\n", [], 0),
         ("a.csv", "", [], 0),
     ],
@@ -212,13 +219,12 @@ def test_a_list_of_ids_may_be_parquet_or_any_column(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", b"item,title\n123,Heat\n", "'123,Heat' has 2 values"),
-        ("a.csv", b'"Heat","123"\n', "has 2 values"),
-        ("a.txt", b"123\n0123;NA\n", "has 2 values"),
+        ("a.txt", b"123\n0123;NA\n", "cannot be read"),
         ("a.csv", b'123\n"open\nNA\n', "cannot be read"),
-        ("a.txt", "123\n".encode("utf-16"), "Give UTF-8"),
+        ("a.txt", "123\n".encode("utf-16"), "not utf-8"),
         ("a.parquet", b"123\n", "cannot be read"),
-        ("a.txt", b"00123\n", "such as '00123', and none is known"),
+        ("a.txt", b"456\n", "such as '456', and none is known"),
+        ("a.txt", b"00123\n", "unknown id '00123', where the run has"),
         ("a.txt", b"item\n", "has no ids"),
         ("a.txt", None, "is not a file"),
     ],
@@ -226,7 +232,7 @@ def test_a_list_of_ids_may_be_parquet_or_any_column(tmp_path):
 def test_a_list_of_ids_that_could_be_misread_is_refused(name, content, message, tmp_path):
     if content:
         (tmp_path / name).write_bytes(content)
-    with pytest.raises(dist_iova.InputError, match=f"--allow .*{name} .*{message}"):
+    with pytest.raises(dist_iova.InputError, match=f"{name} .*{message}"):
         IDS.match(tmp_path / name, "--allow", needed=True)
 
 
