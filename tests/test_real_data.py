@@ -3,6 +3,8 @@
 import pytest
 
 import dist_iova
+from dist_iova.store.matrix import TEST
+from dist_iova.store.views import until_test
 from helpers import real_data
 
 TEN_CORE = {"user": 0, "item": 1, "rating": 2, "min_rating": 3, "min_user": 10, "min_item": 10}
@@ -61,3 +63,10 @@ def test_defaults_are_well_above_popularity_on_movielens_100k(model, tmp_path):
     store = dist_iova.prepare(real_data("ml-100k/u.data"), tmp_path / "data", **TEN_CORE)
     found, pop = (dist_iova.train(store, tmp_path / name, model=name, quiet=True) for name in (model, "pop"))
     assert dist_iova.evaluate(found)["ndcg@10"] >= 1.4 * dist_iova.evaluate(pop)["ndcg@10"]
+
+
+@pytest.mark.parametrize(("name", "returning"), [("online-retail", 649), ("movietweetings", 2_522)])
+def test_the_users_who_come_back_in_the_last_twentieth(name, returning, tmp_path):
+    view = until_test(dist_iova.prepare(real_data(f"{name}/log.parquet"), tmp_path))
+    scored = view.matrix.with_repeats().lengths(TEST) + view.unreachable
+    assert (scored > 0).sum() == pytest.approx(returning, rel=0.01)

@@ -7,12 +7,12 @@ metrics: [ndcg@10, recall@20]
 data:
   ml-1m:
     fetch: ml-1m
-    prepare: &protocol {user: 0, item: 1, rating: 2, min_rating: 3, min_user: 10, min_item: 10}
+    prepare: &protocol {user: 0, item: 1, rating: 2, min_rating: 3, min_user: 10, min_item: 10, split: per-user}
   book-crossing:
     log: BX-Book-Ratings.csv
     prepare: {<<: *protocol, encoding: latin-1}
   electronics: {fetch: amazon-electronics, prepare: *protocol}
-  gowalla: {log: train.txt, test: test.txt} # a tenth of train.txt is held out for validation
+  gowalla: {log: train.txt, test: test.txt, prepare: {split: per-user}} # a tenth of train.txt is held out for validation
   gowalla-whole: {log: train.txt, test: test.txt, prepare: {split: none}} # as published figures are made
 
 models:

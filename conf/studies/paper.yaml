@@ -7,7 +7,7 @@ metrics: [recall@50, recall@20, recall@100, ndcg@20, ndcg@50, ndcg@100, precisio
 data:
   ml-1m:
     fetch: ml-1m
-    prepare: &protocol {user: 0, item: 1, rating: 2, min_rating: 3, min_user: 10, min_item: 10}
+    prepare: &protocol {user: 0, item: 1, rating: 2, min_rating: 3, min_user: 10, min_item: 10, split: per-user}
   book-crossing:
     log: BX-Book-Ratings.csv
     prepare: {<<: *protocol, encoding: latin-1}

@@ -8,9 +8,11 @@ from typer import Argument, Option
 
 from dist_iova.api import preparing
 from dist_iova.cli.common import AsJson, given, show
-from dist_iova.cli.reading import Column, Encoding, Format, Header, MinRating, Separator, Trim
+from dist_iova.cli.reading import Reading, reading_options
 
 app = typer.Typer()
+
+_SPLITS = "auto (next-period if there are times, else per-user), next-period, per-user, temporal, held-out-users, none."
 
 
 @app.command()
@@ -24,40 +26,28 @@ def fetch(
 
 
 @app.command()
+@reading_options()
 def prepare(
     inputs: Annotated[list[str], Argument(metavar="INPUT...", help="Files, folders or globs, here or on S3.")],
     out: Annotated[str, Option(help="The store to make: a path, or s3://bucket/path.")],
-    user: Column = None,
-    item: Column = None,
-    rating: Column = None,
-    time: Column = None,
-    time_format: Annotated[str | None, Option(help="Such as %d/%m/%Y, where a date could mean two days.")] = None,
-    format: Format = None,
-    sep: Separator = None,
-    encoding: Encoding = None,
-    header: Header = None,
-    trim: Trim = None,
-    min_rating: MinRating = None,
-    min_user: Annotated[int | None, Option(help="Keep users with at least this many events.")] = None,
-    min_item: Annotated[int | None, Option(help="Keep items with at least this many events.")] = None,
-    split: Annotated[str | None, Option(help="per-user (the default), temporal, held-out-users or none.")] = None,
+    *,
+    reading: Reading,
+    min_user: Annotated[int | None, Option(help="Keep users with at least this many items.")] = None,
+    min_item: Annotated[int | None, Option(help="Keep items with at least this many users.")] = None,
+    split: Annotated[str | None, Option(help=_SPLITS)] = None,
+    window: Annotated[str | None, Option(help="The length of each held-out period, such as 14d or 5%.")] = None,
     held_out_users: Annotated[int | None, Option(help="In each group. The default is a tenth, up to 10,000.")] = None,
-    test: Annotated[str | None, Option(help="A log of test events, in place of a random tenth.")] = None,
+    test: Annotated[str | None, Option(help="A log of test events, in place of a share of the input.")] = None,
     continues: Annotated[
-        str | None, Option(metavar="STORE", help="An earlier store, whose events keep their part.")
+        str | None, Option(metavar="STORE", help="An earlier store, whose training events stay in training.")
     ] = None,
+    items: Annotated[str | None, Option(metavar="FILE", help="A row for each item: its title, category...")] = None,
     seed: Annotated[int | None, Option(help="Of the split.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Filter and split logs into a store."""
-    reading = given(
-        user=user, item=item, rating=rating, format=format, sep=sep, encoding=encoding, header=header, trim=trim
+    choosing = given(
+        min_user=min_user, min_item=min_item, split=split, window=window, held_out_users=held_out_users, seed=seed
     )
-    choosing = given(min_rating=min_rating, min_user=min_user, min_item=min_item, split=split, seed=seed)
-    choosing |= given(held_out_users=held_out_users, time=time, time_format=time_format)
-    show(
-        preparing.prepare(inputs, out, test=test, continues=continues, **reading, **choosing).summary.model_dump(
-            exclude_unset=True
-        ),
-        as_json,
-    )
+    store = preparing.prepare(inputs, out, test=test, continues=continues, items=items, **reading, **choosing)
+    show(store.summary.model_dump(exclude_unset=True), as_json)

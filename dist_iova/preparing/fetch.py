@@ -14,7 +14,9 @@ from filelock import FileLock
 
 from dist_iova.errors import DistIovaError, InputError
 from dist_iova.progress import showing
+from dist_iova.storage.failures import explaining_full_disk
 from dist_iova.storage.files import sha256, staged
+from dist_iova.storage.output import locate_output
 
 log = logging.getLogger(__name__)
 
@@ -75,12 +77,13 @@ def fetch(name: str, *, cache: str | os.PathLike[str] | None = None, mirror: str
         raise InputError(f"There is no data set {name!r}. Give one of: {', '.join(DATA_SETS)}.")
     wanted = DATA_SETS[name]
     address = _address(wanted.address, mirror or os.environ.get("DIST_IOVA_MIRROR"))
-    folder = (
-        Path(cache or os.environ.get("DIST_IOVA_CACHE") or pooch.os_cache("dist-iova"), name).expanduser().resolve()
-    )
+    # The cache is shared, so a second call waits for the first, where another output would be refused.
+    folder = locate_output(Path(cache or os.environ.get("DIST_IOVA_CACHE") or pooch.os_cache("dist-iova"), name))
+    if not isinstance(folder, Path):
+        raise InputError(f"--cache is {folder.parent}. Give a folder on this machine.")
     log.warning("%s", wanted.terms)
     folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / ".lock"):
+    with FileLock(folder / ".lock"), explaining_full_disk(folder):
         download = _download(address, wanted.md5, folder / Path(wanted.address).name)
         ratings = folder / Path(wanted.member or "ratings.csv").name
         if not ratings.exists() or _recorded(ratings) != sha256(ratings):

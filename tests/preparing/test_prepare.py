@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 import dist_iova
 from dist_iova.preparing import split
-from dist_iova.preparing.k_core import k_core
 from dist_iova.preparing.synthetic import planted_tastes
 from dist_iova.store import chunks as chunks
+from dist_iova.store.k_core import k_core
 from dist_iova.store.matrix import EVERYTHING, TEST, VALIDATION, Matrix
 from helpers import events
 

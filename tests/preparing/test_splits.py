@@ -200,7 +200,7 @@ def test_over_many_nights_of_a_moving_window_nothing_leaks_and_the_shares_hold(k
                 {(str(user), item): part for part in (TRAIN, VALIDATION, TEST) for user, item in events(one, part)}
                 for one in (before, store)
             )
-            assert store.summary.continues["known_events"] == len(old.keys() & new.keys()) < len(new)
+            assert store.summary.continues.known_events == len(old.keys() & new.keys()) < len(new)
             assert all(
                 new[pair] == old[pair] for pair in old.keys() & new.keys() if kind == "per-user" or old[pair] == TRAIN
             )

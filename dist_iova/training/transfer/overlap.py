@@ -19,7 +19,10 @@ Hashes = NDArray[np.int64]  # of events, from their ids
 
 
 def trained_on_in(earlier: Store, departed: Hashes, store: Store) -> Places:
-    """The held-out events of `store` that are, by their ids, in the training part of `earlier` or in `departed`."""
+    """Returns the held-out pairs of `store` that are, by their ids, trained on in `earlier` or in `departed`."""
+    periods, times = store.summary.periods, earlier.summary.times
+    if periods and times and times.last < periods.validation:
+        return np.zeros(0, np.int64)  # a pair in both has happened again, which the weights cannot know
     matrix, found = store.matrix, []
     for part in (VALIDATION, TEST):
         places = places_of(matrix, part)
@@ -33,7 +36,7 @@ def trained_on_in(earlier: Store, departed: Hashes, store: Store) -> Places:
 
 
 def departed_from(earlier: Store, store: Store) -> Hashes:
-    """The training events of `earlier` that `store` does not have. One of them may yet come back."""
+    """Returns the training pairs of `earlier` that `store` does not have. One of them may yet come back."""
     matrix = replace(earlier.matrix, trained=None)
     indices = np.concatenate(list(matrix.in_training(matrix.indices)))
     gone = np.flatnonzero(_parts_in(store, earlier, TRAIN, indices) == NEW)
