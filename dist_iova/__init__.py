@@ -2,7 +2,9 @@
 
 from dist_iova.api import evaluate, export, fetch, load, prepare, recommend, similar, train
 from dist_iova.errors import DistIovaError, InputError
-from dist_iova.study.interface import compare, report, tune
+from dist_iova.publishing.interface import nightly, rollback
+from dist_iova.reporting.api import report
+from dist_iova.study.api import compare, tune
 
 __all__ = [
     "DistIovaError",
@@ -12,9 +14,11 @@ __all__ = [
     "export",
     "fetch",
     "load",
+    "nightly",
     "prepare",
     "recommend",
     "report",
+    "rollback",
     "similar",
     "train",
     "tune",

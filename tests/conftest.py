@@ -1,5 +1,6 @@
 import logging
 import os
+import signal
 import sys
 
 import pytest
@@ -27,6 +28,8 @@ os.environ.update(
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  # or the tests that run beside Ray starve its workers
 for name in ("RAY_ADDRESS", "WANDB_API_KEY"):
     os.environ.pop(name, None)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with Ctrl-C ignored
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")

@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import sys
 
 import pytest
@@ -13,10 +14,10 @@ LAYERS = [
     "storage",
     "config",
     "typed_yaml",
+    "parallel",
     "store",
     "ingest",
     "preparing",
-    "parallel",
     "ops",
     "models",
     "runs",
@@ -28,6 +29,7 @@ LAYERS = [
     "api",
     "study",
     "reporting",
+    "publishing",
     "tools",
     "cli",
 ]
@@ -48,6 +50,26 @@ def test_imports_go_one_way_and_only_the_cluster_package_knows_ray():
         for root, *rest in imports(path) if layer in LAYERS else ():
             assert root != "ray" or layer == "cluster", path
             assert root != "dist_iova" or LAYERS.index(rest[0]) <= LAYERS.index(layer), path
+
+
+def test_no_modules_import_each_other():
+    paths = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in (ROOT / "dist_iova").rglob("*.py")
+    }
+
+    def module_of(parts):
+        return next((name for stop in range(len(parts), 0, -1) if (name := ".".join(parts[:stop])) in paths), None)
+
+    graph = {name: set(map(module_of, imports(path))) - {None, name} for name, path in paths.items()}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(paths)
+
+
+def test_every_package_has_a_layer_and_about_a_dozen_modules_at_most():
+    package = ROOT / "dist_iova"
+    assert {path.stem for path in [*package.glob("[a-z]*.py"), *package.glob("[a-z]*/")]} == set(LAYERS)
+    for folder in (path.parent for path in package.rglob("__init__.py")):
+        assert len(list(folder.glob("[a-z]*.py"))) <= 14, folder
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,9 @@ class Rows(NamedTuple):
     items: Tensor  # int32
     spans: Tensor  # int64, rows × 3
     values: Tensor | None = None  # float32, beside `items`: ratings (NaN where there is none) or weights
+    weights: Tensor | None = None  # float32, beside `items`: the log's weights, or its counts of repeats
+    times: Tensor | None = None  # float64, beside the `items` of events
+    events: "Rows | None" = None  # the same users' events, in time order, in which an item may repeat
 
     @classmethod
     def packed(cls, items: Tensor, offsets: Tensor, values: Tensor | None = None) -> "Rows":
@@ -70,11 +73,11 @@ class Rows(NamedTuple):
         return row, self.items[place].long(), values
 
     def take(self, rows: slice) -> "Rows":
-        return self._replace(spans=self.spans[rows])
+        return self._replace(spans=self.spans[rows], events=self.events and self.events.take(rows))
 
     def as_cold_users(self) -> "Rows":
         spans = self.spans.index_fill(1, self.spans.new_zeros(1), COLD_USER)
-        return self._replace(spans=spans)
+        return self._replace(spans=spans, events=self.events and self.events.as_cold_users())
 
     def transposed(self, columns: int) -> "Rows":
         """Of rows that are packed."""
@@ -108,4 +111,5 @@ class Block(NamedTuple):
 
     def rows(self, parts: Parts) -> Rows:
         spans = torch.stack([self.users, self.bounds[:, parts.start], self.bounds[:, parts.stop]], 1)
-        return Rows(self.items, spans, self.ratings)
+        events = self.events and self.events.rows(parts)
+        return Rows(self.items, spans, self.ratings, self.weights, self.times, events)

@@ -12,9 +12,9 @@ from dist_iova.models.base import Activations, Metrics, Phase
 from dist_iova.ops.batch import Batch
 from dist_iova.ops.interface import Sink
 from dist_iova.ops.layers import Catalogue, Ranker, Table, aligned
-from dist_iova.ops.optimizer import Optimizer
 from dist_iova.ops.user_table import UserTable
 from dist_iova.parallel.group import Group
+from dist_iova.training.optimizer import Optimizer
 
 BUCKET_BYTES = 16 << 20
 _EVERYTHING_IN_ONE_BUCKET_MB = 1024

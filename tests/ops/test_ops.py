@@ -14,9 +14,9 @@ from dist_iova.ops import cpu, fast
 from dist_iova.ops.batch import Batch
 from dist_iova.ops.interface import Wide
 from dist_iova.ops.noise import Dropout, Stream
-from dist_iova.ops.optimizer import Optimizer
 from dist_iova.ops.plain import PlainOps
 from dist_iova.ops.selfcheck import check_against_plain
+from dist_iova.training.optimizer import Optimizer
 from helpers import CPU, rows_of
 
 FAST, PLAIN = fast.FastOps(cpu), PlainOps()

@@ -8,8 +8,8 @@ from torch import Tensor
 from dist_iova.config import ModelSettings, Statistics, TrainingDefaults
 from dist_iova.models.abilities import TrainingRows
 from dist_iova.models.base import Factors, Solved
+from dist_iova.models.factorisation.least_squares import RowSolver
 from dist_iova.ops.layers import Catalogue, Ranker, Table
-from dist_iova.ops.least_squares import RowSolver
 from dist_iova.ops.user_table import UserTable
 from dist_iova.store.rows import Rows
 

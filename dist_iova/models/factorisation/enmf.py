@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from dist_iova.config import Auto, Fraction, ModelSettings, OptimizerSettings, Statistics
 from dist_iova.models.base import Activations, Factors, Metrics, Phase, Trained
+from dist_iova.models.factorisation.least_squares import RowSolver
 from dist_iova.models.search_space import LEARNING_RATE, Space, log_uniform, uniform
 from dist_iova.ops.batch import Batch
 from dist_iova.ops.layers import Catalogue, Ranker, Table
-from dist_iova.ops.least_squares import RowSolver
 from dist_iova.ops.pairs import pair_products
 from dist_iova.ops.user_table import UserTable
 from dist_iova.store.rows import Rows

@@ -55,7 +55,7 @@ def _sparse_product(
 
 
 def _arrays(rows: Rows) -> tuple[Array | None, ...]:
-    return tuple(None if tensor is None else array(tensor) for tensor in rows)
+    return tuple(None if tensor is None else array(tensor) for tensor in rows[:3])
 
 
 def row_sums(factors: Tensor, rows: Rows) -> Tensor:

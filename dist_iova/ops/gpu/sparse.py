@@ -49,5 +49,5 @@ def row_grams(factors: Tensor, rows: Rows, vectors: Tensor) -> Tensor:
 def sparse_product(left: Rows, right: Rows, width: int) -> Tensor:
     row, line, values = left.valued_entries()
     out = torch.zeros(left.size, width, device=row.device)
-    _sparse_product[(len(row),)](row, line, values, *right, out, width, ENTRIES=_ENTRIES)
+    _sparse_product[(len(row),)](row, line, values, *right[:3], out, width, ENTRIES=_ENTRIES)
     return out
