@@ -47,6 +47,16 @@ class Ranking(NamedTuple):
     scores: Tensor
 
 
+class Gram(Protocol):
+    """The weighted Gram matrix XᵀWX of some rows, which never exists whole."""
+
+    def nearest(self, items: Tensor, count: int, shrink: float) -> tuple[Tensor, Tensor]:
+        """Returns each item's nearest others by shrunk cosine (ties by index, -1 for none), and their entries."""
+
+    def among(self, found: Tensor) -> Tensor:
+        """Returns, for each row of items, the square of their entries, with zeros at -1."""
+
+
 class Ops(Protocol):
     def uniform(self, stream: Stream, keys: Tensor, width: int) -> Tensor:
         """`width` values in (-1, 1) for each key."""

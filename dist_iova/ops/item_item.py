@@ -9,6 +9,8 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
+from dist_iova.ops.fast import FastOps
+from dist_iova.ops.interface import Gram
 from dist_iova.ops.layers import Catalogue, Table
 from dist_iova.store.rows import Rows
 
@@ -16,7 +18,7 @@ SHRINK = 10.0  # added to the product of two items' norms, so that one shared us
 LEAST_KEPT = 64  # or half of an item's weights, the largest in size; the rest would cost time in every list
 LONGEST_ROW = 2000  # a row costs its length squared, so a longer one is thinned evenly
 GRAM_VALUES_AT_ONCE = 1 << 27
-_SOLVED_VALUES_AT_ONCE = 1 << 21
+_SOLVED_VALUES_AT_ONCE = {"cpu": 1 << 21, "cuda": 1 << 27}
 
 Split = Callable[[int, Callable[[slice], Tensor], int], Tensor]
 
@@ -30,28 +32,26 @@ class ItemItem(nn.Module):
         self.weights = Table(catalogue, self.kept)
 
     def fit(self, rows: Rows, penalty: float, popularity_power: float, split: Split) -> None:
-        """Counts are made on the host. `split` shares the items among the workers."""
-        from dist_iova.ops.cpu.neighbours import Gram
-
-        rows, device = _thinned(Rows(rows.items.cpu(), rows.spans.cpu())), self.catalogue.device
+        """Solves every item's regression, on the device. `split` shares the items among the workers."""
+        catalogue, device, rows = self.catalogue, self.catalogue.device, _thinned(rows)
         # Long rows hold most of the pairs, but each user counts once in a metric.
         weights = rows.lengths.clamp(min=1).double().rsqrt()
-        gram = Gram(rows, (weights * len(rows.items) / (weights * rows.lengths).sum()).float(), self.catalogue.items)
+        gram = _gram(rows, (weights * len(rows.items) / (weights * rows.lengths).sum()).float(), catalogue)
         by_rank = penalty * (torch.arange(self.width, device=device) + 8) / 16
-        mean_count = len(rows.items) / self.catalogue.items
+        mean_count, order = len(rows.items) / catalogue.items, balanced_order(rows, catalogue.items)
+        height = max(_SOLVED_VALUES_AT_ONCE[device.type] // self.width**2, 1)
 
-        def regress(items: slice) -> Tensor:
-            found, shared = gram.nearest(items, self.width, SHRINK)
-            solved, height = shared.to(device), max(_SOLVED_VALUES_AT_ONCE // self.width**2, 1)
+        def regress(part: slice) -> Tensor:
+            found, solved = gram.nearest(order[part], self.width, SHRINK)
             for squares, sides in zip(gram.among(found).split(height), solved.split(height), strict=True):
-                squares = squares.to(device)
                 counts = squares.diagonal(dim1=1, dim2=2)
                 counts += by_rank * ((counts + 1) / mean_count) ** popularity_power
                 sides.copy_(torch.cholesky_solve(sides[..., None], torch.linalg.cholesky(squares.mT))[..., 0])
             largest = solved.abs().argsort(dim=1, descending=True, stable=True)[:, : self.kept]
-            return torch.stack([found.to(device).gather(1, largest), solved.gather(1, largest).view(torch.int32)], 1)
+            return torch.stack([found.gather(1, largest), solved.gather(1, largest).view(torch.int32)], 1)
 
-        found, solved = split(self.catalogue.items, regress, max(GRAM_VALUES_AT_ONCE // self.width**2, 1)).unbind(1)
+        in_order = split(catalogue.items, regress, max(GRAM_VALUES_AT_ONCE // self.width**2, 1))
+        found, solved = in_order[order.argsort()].unbind(1)
         self.neighbours.fill(found)
         self.weights.fill(solved.view(torch.float32))
         vars(self).pop("_by_source", None)
@@ -66,11 +66,30 @@ class ItemItem(nn.Module):
         return Rows.of_table(neighbours, self.weights.values, neighbours >= 0).transposed(self.catalogue.items)
 
 
+def _gram(rows: Rows, weights: Tensor, catalogue: Catalogue) -> Gram:
+    if catalogue.device.type == "cuda":
+        from dist_iova.ops import gpu
+        from dist_iova.ops.gpu.neighbours import GpuGram
+
+        return GpuGram(rows, weights, catalogue.items, FastOps(gpu))
+    from dist_iova.ops.cpu.neighbours import CpuGram
+
+    return CpuGram(rows, weights, catalogue.items)
+
+
+def balanced_order(rows: Rows, items: int) -> Tensor:
+    """Returns the items in an order of which equal stretches hold nearly equal numbers of pairs."""
+    pairs = rows.items.bincount(rows.lengths.repeat_interleave(rows.lengths).double(), items)
+    # Multiples of the golden ratio spread any run of ranks evenly over the unit interval.
+    places = (torch.arange(items, device=pairs.device, dtype=torch.float64) * (5**0.5 - 1) / 2).frac()
+    return pairs.argsort(descending=True, stable=True)[places.argsort()]
+
+
 def _thinned(rows: Rows) -> Rows:
     if rows.lengths.max() <= LONGEST_ROW:
         return rows
     kept = torch.ones_like(rows.items, dtype=torch.bool)
     for _, start, stop in rows.spans[rows.lengths > LONGEST_ROW].tolist():
         kept[start:stop] = False
-        kept[start + torch.arange(LONGEST_ROW) * (stop - start) // LONGEST_ROW] = True
+        kept[start + torch.arange(LONGEST_ROW, device=kept.device) * (stop - start) // LONGEST_ROW] = True
     return Rows.of_lengths(rows.items[kept], rows.lengths.clamp(max=LONGEST_ROW))

@@ -1,6 +1,7 @@
 """The sampled head: the user's own items exactly, the rest of the catalogue through shared negatives.
 
 Only rows that the global batch touches get a gradient, so a step's cost does not grow with the catalogue.
+For a CUDA graph, a sample is padded to a fixed `Capacity`, so that no shape depends on the rows.
 """
 
 import bisect
@@ -19,13 +20,21 @@ from dist_iova.parallel.group import Group
 from dist_iova.store.rows import Rows
 
 POPULARITY_POWER = 0.5
-_TILE_ELEMENTS = 1 << 20  # the same on every machine, because workers reduce these gradients tile by tile
+_TILE_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 28}  # fixed, because workers reduce these gradients tile by tile
+_HEADROOM = 1.125  # of a capacity over the size that outgrew the last one
+
+
+class Capacity(NamedTuple):
+    """The lengths to which a sample is padded."""
+
+    entries: int = 0  # of the global batch
+    negatives: int = 0  # among the items held
 
 
 class Sample(NamedTuple):
     """What one step looks at. Items count from `first`, and the first three are the same for all who hold them."""
 
-    negatives: Tensor
+    negatives: Tensor  # -1 is padding, here and in `touched` and `place`
     touched: Tensor  # the negatives, then the other distinct items of the global batch
     correction: Tensor  # for every item, the logarithm of how many it stands for when it is a negative
     row: Tensor  # this worker's entries, row by row
@@ -33,6 +42,16 @@ class Sample(NamedTuple):
     place: Tensor  # of each entry's item in `touched`
     first: int  # of the items held
     owners: Group
+
+
+class _Strata(NamedTuple):
+    by_popularity: Tensor
+    starts: Tensor
+    sizes: Tensor
+    first_turn: Tensor
+
+    def negatives(self, step: Tensor | int) -> Tensor:
+        return self.by_popularity[self.starts + (self.first_turn + step) % self.sizes]
 
 
 class Sampler:
@@ -43,34 +62,74 @@ class Sampler:
 
     def __init__(self, counts: Tensor, negatives: int, ops: Ops, seed: int, owners: Group) -> None:
         self._owners, self._held = owners, owners.slice_of(len(counts))
-        counts, self._by_popularity = counts.sort(descending=True, stable=True)
+        counts, by_popularity = counts.sort(descending=True, stable=True)
         mass = (counts + 1).double().pow(POPULARITY_POWER).cumsum(0).tolist()
-        self._starts = counts.new_tensor(_strata(mass, min(negatives, len(mass))))
-        self._sizes = self._starts.diff(append=counts.new_tensor([len(mass)]))
-        uniform = ops.uniform(Stream.named(seed, "negatives", counts.new_zeros(())), self._starts, 1)[:, 0]
-        self._first_turn = ((uniform + 1) / 2 * self._sizes).long()
-        correction = self._sizes.log().repeat_interleave(self._sizes)[self._by_popularity.argsort()]
+        starts = counts.new_tensor(_strata(mass, min(negatives, len(mass))))
+        sizes = starts.diff(append=counts.new_tensor([len(mass)]))
+        uniform = ops.uniform(Stream.named(seed, "negatives", counts.new_zeros(())), starts, 1)[:, 0]
+        self._strata = _Strata(by_popularity, starts, sizes, ((uniform + 1) / 2 * sizes).long())
+        self._on_host = _Strata(*(tensor.cpu() for tensor in self._strata))
+        correction = sizes.log().repeat_interleave(sizes)[by_popularity.argsort()]
         self._correction = correction[self._held.start : self._held.stop]
-        self._places = torch.empty_like(counts)
+        self._places = counts.new_empty(len(self._held) + 1)  # padding has the last
 
-    def draw(self, step: int, everyone: Rows, mine: Rows) -> Sample:
-        negatives = self._by_popularity[self._starts + (self._first_turn + step) % self._sizes]
-        row, item = mine.entries()
+    def capacity(self, step: int, entries: int, last: Capacity) -> Capacity:
+        """Returns `last` if that holds the step, whose global batch has so many entries, and else a larger one."""
+        negatives = all_negatives = len(self._on_host.starts)
         if self._owners.size > 1:
-            first, stop = self._held.start, self._held.stop
-            negatives, held = (
-                negatives[(negatives >= first) & (negatives < stop)] - first,
-                (item >= first) & (item < stop),
-            )
-            row, item = row[held], item[held] - first
-        items = torch.cat([negatives, item if mine.size == everyone.size else everyone.entries()[1]])
-        # Each item's first appearance, without a sort and without a pass over the catalogue.
-        order = torch.arange(len(items), device=items.device)
-        touched = items[self._places.scatter_reduce_(0, items, order, "amin", include_self=False)[items] == order]
-        self._places[touched] = order[: len(touched)]
-        return Sample(
-            negatives, touched, self._correction, row, item, self._places[item], self._held.start, self._owners
+            negatives = int((self._in_slice(self._on_host.negatives(step)) >= 0).sum())
+        if entries <= last.entries and negatives <= last.negatives:
+            return last
+        return Capacity(
+            max(int(entries * _HEADROOM), last.entries),
+            max(min(int(negatives * _HEADROOM), all_negatives, len(self._held)), last.negatives),
         )
+
+    def draw(self, step: Tensor, everyone: Rows, share: slice, capacity: Capacity | None = None) -> Sample:
+        """Returns the sample for the rows `share` of a global batch. With a `capacity`, the host never waits."""
+        negatives = self._strata.negatives(step)
+        row, item = everyone.entries() if capacity is None else _padded_entries(everyone, capacity.entries)
+        if self._owners.size > 1:
+            negatives, item = self._in_slice(negatives), self._in_slice(item)
+            negatives = _selected(negatives, negatives >= 0, capacity and capacity.negatives)
+        items = torch.cat([negatives, item])
+        # Each item's first appearance, without a sort and without a pass over the catalogue.
+        slots, order = items % len(self._places), torch.arange(len(items), device=items.device)
+        is_first = (self._places.scatter_reduce_(0, slots, order, "amin", include_self=False)[slots] == order) & (
+            items >= 0
+        )
+        is_first[: len(negatives)] = True
+        touched = _selected(items, is_first, capacity and min(len(items), len(negatives) + len(self._held)))
+        self._places[touched] = order[: len(touched)]
+
+        size, mine = share.stop - share.start, (item >= 0) & (row >= share.start) & (row < share.stop)
+        place = self._places[item].where(mine, -1)
+        if not size or not self._held:
+            row, item, place = row[:0], item[:0], place[:0]
+        elif capacity is None and (size < everyone.size or self._owners.size > 1):
+            row, item, place = row[mine], item[mine], place[mine]
+        row, item = (row - share.start).clamp_(0, size - 1), item.clamp(min=0)
+        return Sample(negatives, touched, self._correction, row, item, place, self._held.start, self._owners)
+
+    def _in_slice(self, items: Tensor) -> Tensor:
+        """Counts `items` from the first that is held. Others become -1."""
+        return (items - self._held.start).where((items >= self._held.start) & (items < self._held.stop), -1)
+
+
+def _padded_entries(rows: Rows, count: int) -> tuple[Tensor, Tensor]:
+    """As `Rows.entries`, filled up to `count` with the item -1."""
+    stops, at = rows.lengths.cumsum(0), torch.arange(count, device=rows.spans.device)
+    row = torch.searchsorted(stops, at, right=True).clamp_(max=rows.size - 1)
+    is_entry = at < stops[-1]
+    return row, rows.items[(at + (rows.spans[:, 2] - stops)[row]) * is_entry].long().where(is_entry, -1)
+
+
+def _selected(values: Tensor, mask: Tensor, count: int | None) -> Tensor:
+    """Returns `values[mask]`, filled up to `count` with -1 if that is given."""
+    if count is None:
+        return values[mask]
+    padded = values.new_full((count + 1,), -1)
+    return padded.scatter_(0, torch.where(mask, mask.cumsum(0) - 1, count), values)[:count]
 
 
 def _strata(mass: list[float], count: int) -> list[int]:
@@ -86,7 +145,7 @@ def _strata(mass: list[float], count: int) -> list[int]:
 
 def _tiles(sample: Sample, width: int) -> Iterator[slice]:
     """Of `touched`. The first holds every negative."""
-    height = max(_TILE_ELEMENTS // width, len(sample.negatives))
+    height = max(_TILE_ELEMENTS[sample.touched.device.type] // width, len(sample.negatives))
     return (slice(start, min(start + height, len(sample.touched))) for start in range(0, len(sample.touched), height))
 
 
@@ -98,7 +157,7 @@ def bag_backward(ops: Ops, rows: Rows, sample: Sample, dropout: Dropout, upstrea
 
 def _bernoulli(own: Tensor, others: Tensor, sample: Sample) -> Tensor:
     """Keeping one in w of an item's zeros multiplies its odds by w, so its ones are corrected like its zeros."""
-    own += sample.correction[sample.item]
+    own.add_(sample.correction[sample.item]).masked_fill_(sample.place < 0, torch.inf)
     loss = F.softplus(-own).sum() + F.softplus(others).sum()
     own.sigmoid_().sub_(1)
     others.sigmoid_()
@@ -107,14 +166,14 @@ def _bernoulli(own: Tensor, others: Tensor, sample: Sample) -> Tensor:
 
 def _multinomial(own: Tensor, others: Tensor, sample: Sample, lengths: Tensor) -> Tensor:
     """Corrected, the negatives give an unbiased estimate of the normaliser's other terms."""
-    row = sample.row
+    row, is_padding, lowest = sample.row, sample.place < 0, torch.finfo(others.dtype).min
     # A slice of the catalogue may have no negative, and none of a row's items.
-    peak = others.amax(1) if others.shape[1] else others.new_full((len(others),), torch.finfo(others.dtype).min)
-    peak.scatter_reduce_(0, row, own, "amax")
+    peak = others.amax(1).clamp_(min=lowest) if others.shape[1] else others.new_full((len(others),), lowest)
+    peak.scatter_reduce_(0, row, own.masked_fill_(is_padding, -torch.inf), "amax")
     total = others.sub_(peak[:, None]).exp_().sum(1).index_add_(0, row, (own - peak[row]).exp_())
     normaliser = sample.owners.log_sum_exp(peak + total.log())
-    loss = -own.sub_(normaliser[row]).sum()
-    own.exp_().mul_(lengths[row]).sub_(1)
+    loss = -own.sub_(normaliser[row]).masked_fill_(is_padding, 0).sum()
+    own.exp_().mul_(lengths[row]).sub_(1).masked_fill_(is_padding, 0)
     others.mul_((lengths * (peak - normaliser).exp())[:, None])
     return loss
 
@@ -131,10 +190,13 @@ def head(
 ) -> tuple[Tensor, Tensor]:
     """A stand-in for `Ops.head`, equal to it when every item is a negative."""
     negatives, touched, correction, row, item, place, *_ = sample
-    drawn, is_negative = weights.values[negatives], place < len(negatives)
+    drawn, is_negative = weights.values[negatives], (place >= 0) & (place < len(negatives))
     own = ops.pair_scores(hidden, weights.values, row, item) + bias.values[item]
-    others = ops.product(hidden, drawn).add_(bias.values[negatives] + correction[negatives])
-    others[row[is_negative], place[is_negative]] = -torch.inf
+    shifts = (bias.values[negatives] + correction[negatives]).masked_fill_(negatives < 0, -torch.inf)
+    others = ops.product(hidden, drawn).add_(shifts)
+    if len(negatives):  # a user's own item is no negative for that user
+        cells = row * len(negatives) + place.clamp(0, len(negatives) - 1)
+        others.view(-1).index_add_(0, cells, torch.where(is_negative, -torch.inf, 0.0))
     # Either loss overwrites the logits with their gradient.
     loss = (
         _bernoulli(own, others, sample)
@@ -151,7 +213,7 @@ def head(
                 gradient[: len(negatives)] += ops.product(others.T, scaled.T)
             weights.sink(touched[tile], gradient)
     if bias.sink:
-        gradient = hidden.new_zeros(len(touched)).index_add_(0, place, own)
+        gradient = hidden.new_zeros(len(touched) + 1).index_add_(0, place + 1, own)[1:]
         gradient[: len(negatives)] += others.sum(0)
         bias.sink(touched, gradient.mul_(scale))
     return loss * scale, d_hidden.mul_(scale)

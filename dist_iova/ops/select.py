@@ -3,6 +3,8 @@
 import importlib
 import importlib.util
 import os
+from functools import cache
+from types import ModuleType
 
 import torch
 
@@ -38,9 +40,14 @@ def load_ops(
         return PlainOps()
     package = importlib.import_module(_PACKAGES[kernels])
     if check or device.type == "cuda":
-        with tensor_cores(False):
-            check_against_plain(FastOps(package), device)
+        require_agreement(package, device)
     return FastOps(package, owners, first)
+
+
+@cache
+def require_agreement(kernels: ModuleType, device: torch.device) -> None:
+    with tensor_cores(False):
+        check_against_plain(FastOps(kernels), device)
 
 
 def open_catalogue(summary: StoreSummary, kernels: str, precision: str, owners: Group) -> Catalogue:

@@ -19,8 +19,9 @@ TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 2e-2}
 
 
 def check_against_plain(
-    ops: Ops, device: torch.device, lengths: tuple[int, ...] = (3, 0, 1, 700, 65), items: int = 2501, width: int = 72
+    ops: Ops, device: torch.device, lengths: tuple[int, ...] = (3, 0, 1, 700, 65), items: int = 2501, width: int = 80
 ) -> None:
+    """Triton compiles a kernel apart for sizes that 16 divides, so the width is one such, as the models' are."""
     for dtype, tolerance in TOLERANCE.items():
         case = device, lengths, items, width, dtype
         for (name, found), (_, wanted) in zip(_results(ops, *case), _results(PlainOps(), *case), strict=True):

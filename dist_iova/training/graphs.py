@@ -1,5 +1,6 @@
 """Replays a phase as CUDA graphs, one for each stretch between its collectives."""
 
+import gc
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -50,8 +51,17 @@ class Graphs:
 
     def _record(self, work: Work, into: list[Work]) -> None:
         self._recording = into
+        # Destroying an earlier trainer's graph would end the capture (pytorch#161037).
+        collecting = gc.isenabled()
+        gc.disable()
         # A capture must end on the thread that began it, and a collective may come during the backward pass.
-        with torch.autograd.set_multithreading_enabled(False), warnings.catch_warnings(), self._capture:
+        with (
+            ExitStack() as stack,
+            torch.autograd.set_multithreading_enabled(False),
+            warnings.catch_warnings(),
+            self._capture,
+        ):
+            stack.callback(gc.enable if collecting else gc.disable)
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # between two collectives
             self._begin_graph(into)
             work()
@@ -72,5 +82,5 @@ class Graphs:
 
 
 def graphs_for(train: TrainSettings, fused: bool) -> Graphs | None:
-    """Only the exact fused kernels have shapes that do not depend on the rows, and so can be captured."""
-    return Graphs() if fused and (train.device, train.kernels, train.head) == ("cuda", "triton", "exact") else None
+    """Only the fused kernels have shapes that do not depend on the rows, and so can be captured."""
+    return Graphs() if fused and (train.device, train.kernels) == ("cuda", "triton") else None

@@ -15,7 +15,7 @@ from dist_iova.models.abilities import BeginsEpochs, EndsEpochs, HasClosedForm
 from dist_iova.models.base import Activations, Trained
 from dist_iova.ops.batch import Batch
 from dist_iova.ops.layers import Head
-from dist_iova.ops.sampled import Sampler
+from dist_iova.ops.sampled import Capacity, Sampler
 from dist_iova.parallel.group import Group
 from dist_iova.runs.notes import Counters
 from dist_iova.store.loader import BatchLoader
@@ -30,7 +30,7 @@ from dist_iova.training.shared_rows import SOLVE, SharedRows
 class _Plan(NamedTuple):
     """The work for batches of one size. All that varies between them is in tensors, so it can be replayed."""
 
-    batch: Batch
+    spans: Tensor  # of the global batch
     phases: list[tuple[str, Work]]
 
 
@@ -55,6 +55,8 @@ class Stepper(Fitter):
         self._replicas, self._sampler, self._graphs = group.replicas(model.catalogue.owners), sampler, graphs
         self._step = torch.zeros((), dtype=torch.int64, device=group.device)
         self._epochs = torch.zeros((), dtype=torch.float64, device=group.device)
+        self._lengths = loader.matrix.lengths(TRAIN)
+        self._capacity: Capacity | None = None  # of a sample, where it must be padded
         self._plans: dict[tuple[object, ...], _Plan] = {}
         self._users_by_phase = Counter[str]()
         self.runners = [
@@ -73,6 +75,9 @@ class Stepper(Fitter):
             if isinstance(self._model, BeginsEpochs):
                 self._model.begin_epoch()
         for place, block in enumerate(self._loader.blocks(batches[batches_done:]), batches_done):
+            if self._sampler and self._graphs:
+                entries = int(self._lengths[batches[place]].sum())
+                self._capacity = self._sampler.capacity(self.steps + 1, entries, self._capacity or Capacity())
             self.step(block.rows(TRAIN), place * len(passes) // len(batches))
             yield (place + 1) / len(batches)
         if isinstance(self._model, EndsEpochs):
@@ -81,15 +86,12 @@ class Stepper(Fitter):
     def step(self, everyone: Rows, in_pass: int = 0) -> None:
         """Train on a global batch, of which this worker takes its share."""
         self.steps += 1
-        for_tables = everyone.take(self._replicas.share(everyone.size))
         due = [runner for runner in self.runners if runner.phase.is_due(self.steps, in_pass)]
-        key = everyone.size, everyone.items.data_ptr(), *due
+        key = everyone.size, everyone.items.data_ptr(), self._capacity, *due
         if key not in self._plans:
-            self._plans[key] = self._plan(for_tables, everyone.size, due)
-        batch, phases = self._plans[key]
-        batch.for_tables.spans.copy_(for_tables.spans)
-        if self._sampler:
-            batch.sample = self._sampler.draw(self.steps, everyone, for_tables)
+            self._plans[key] = self._plan(everyone, due)
+        spans, phases = self._plans[key]
+        spans.copy_(everyone.spans)
         with self.group.intercepted(self._exchange):
             for name, work in phases:
                 with self.watch(name):
@@ -154,13 +156,17 @@ class Stepper(Fitter):
         measured = partial(self._measured, collective, sent)
         self._graphs.outside(measured) if self._graphs else measured()
 
-    def _plan(self, for_tables: Rows, global_size: int, due: list[PhaseRunner]) -> _Plan:
-        for_tables = for_tables._replace(spans=torch.empty_like(for_tables.spans))
+    def _plan(self, everyone: Rows, due: list[PhaseRunner]) -> _Plan:
+        everyone, global_size = everyone._replace(spans=torch.empty_like(everyone.spans)), everyone.size
+        share, capacity = self._replicas.share(global_size), self._capacity
+        for_tables = everyone.take(share)
         mine = for_tables.take(self._catalogue.owners.share(for_tables.size))
         batch = Batch(mine, for_tables, global_size, self._epochs, self._step, self._seed, self._catalogue.ops)
         activations: Activations = {}
 
         def run(runner: PhaseRunner) -> None:
+            if self._sampler and runner is due[0]:
+                batch.sample = self._sampler.draw(self._step + 1, everyone, share, capacity)
             for repeat in range(runner.phase.repeats):
                 runner.backward(batch, activations, repeat)
                 runner.update()
@@ -169,4 +175,4 @@ class Stepper(Fitter):
                 self._epochs.add_(global_size / (len(self._users) * self._model.passes))
 
         prepared = self._graphs.replayed if self._graphs else lambda work: work
-        return _Plan(batch, [(runner.phase.name, prepared(partial(run, runner))) for runner in due])
+        return _Plan(everyone.spans, [(runner.phase.name, prepared(partial(run, runner))) for runner in due])

@@ -18,11 +18,11 @@ COUNTS = (1000 / torch.arange(1, ITEMS + 1)).long().roll(50)
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(sampled, "_TILE_ELEMENTS", 6 * 17)
+    monkeypatch.setattr(sampled, "_TILE_ELEMENTS", {"cpu": 6 * 17})
 
 
 def draw(sampler, step=0):
-    return sampler.draw(step, ROWS, ROWS)
+    return sampler.draw(torch.tensor(step), ROWS, slice(0, ROWS.size))
 
 
 def head(likelihood, sample=None):
@@ -49,10 +49,18 @@ def test_the_bernoulli_gradient_vanishes_at_the_true_log_odds():
     )
 
     def mean_gradient(bias):
-        total, rounds = torch.zeros(12), math.lcm(*sampler._sizes.tolist())
+        total, rounds = torch.zeros(12), math.lcm(*sampler._strata.sizes.tolist())
         tables = Wide(torch.zeros(12, 2)), Wide(bias, lambda where, gradient: total.index_add_(0, where, gradient))
         for step in range(rounds):
-            sampled.head(OPS, torch.zeros(200, 2), *tables, rows, sampler.draw(step, rows, rows), "bernoulli", 1 / 200)
+            sampled.head(
+                OPS,
+                torch.zeros(200, 2),
+                *tables,
+                rows,
+                sampler.draw(torch.tensor(step), rows, slice(0, 200)),
+                "bernoulli",
+                1 / 200,
+            )
         return total / rounds
 
     truth = target.float().mean(0).logit()

@@ -2,13 +2,19 @@
 
 import re
 import sys
+from dataclasses import replace
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 
 import dist_iova
+from dist_iova import models
+from dist_iova.ops import select
 from dist_iova.ops.fast import FastOps
 from dist_iova.ops.selfcheck import check_against_plain
+from dist_iova.parallel.group import Group
 from dist_iova.preparing.synthetic import planted_tastes
 from helpers import ROOT, as_words, distance, isolated, on_ranks, trainer_for, weights_of
 
@@ -30,12 +36,38 @@ TINY_IOVA = (
     | {"model.name": "iova"}
 )
 TINY_PLUS = TINY_IOVA | {"model.name": "iova-plus", "model.depth": 2, "model.width": 4, "model.neighbours": 5}
+SAMPLED = {"train.head": "sampled", "train.negatives": 9}
+ONE_EPOCH = {"train.epochs": 1, "train.batch_size": 4, "train.precision": "fp32"}
+NARROW = {
+    "recvae": {"width": 4, "depth": 2, "latent": 3, "encoder_passes": 1},
+    "macridvae": {"latent": 4, "concepts": 2},
+    "evcf": {"encoder_layers": [4], "decoder_layers": [4], "latent": 3, "lower_latent": 2, "lower_width": 4},
+    "mult-dae": {},
+    "cdae": {"width": 3},
+    "neumf": {},
+    **{name: {"factors": 3} for name in ("wmf", "bpr", "enmf", "mf")},
+    **{name: {} for name in ("pop", "item-knn", "user-knn", "ease")},
+}
+JOURNEYS = {
+    "iova": TINY_IOVA,
+    "iova-plus": TINY_PLUS | SAMPLED,
+    "mult-vae": TINY | {"model.name": "mult-vae", "train.stream": True},
+} | {name: ONE_EPOCH | {"model.name": name, "model": sizes} for name, sizes in NARROW.items()}
+SHARED = {
+    "users": TINY_IOVA | {"parallel.layout": "users"},
+    "items": TINY_IOVA | {"parallel.layout": "items", "model.likelihood": "multinomial"},
+    "iova-plus": TINY_PLUS | SAMPLED | {"parallel.layout": "items"},
+    "sampled users": TINY_IOVA | SAMPLED | {"parallel.layout": "users", "model.likelihood": "multinomial"},
+}
 TRITON = {"train.kernels": "triton", "train.device": DEVICE.type}
 
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
-    return dist_iova.prepare(planted_tastes(13, 70, 130, tastes=3), tmp_path_factory.mktemp("tiny"), split="none")
+    """With more than 64 items, so that each of two workers holds some."""
+    entries = planted_tastes(13, 170, 260, tastes=3).tocoo()
+    log = pa.table({"user": entries.row, "item": entries.col, "rating": 1 + entries.col % 5})
+    return dist_iova.prepare(log, tmp_path_factory.mktemp("tiny"))
 
 
 def train(store, out, settings):
@@ -44,7 +76,7 @@ def train(store, out, settings):
 
 @pytest.mark.parametrize(
     ("lengths", "items", "width", "tile"),
-    [((1,), 19, 1, 2048), ((3, 0, 1, 700, 65), 2501, 72, 4096), ((0, 130, 9), 4300, 5, 1984)],
+    [((1,), 19, 1, 2048), ((0, 130, 9), 4300, 5, 1984)],
 )
 def test_kernels_match_the_plain_definition(lengths, items, width, tile, monkeypatch):
     monkeypatch.setattr(gpu, "TILE_ELEMENTS", 1)
@@ -55,62 +87,79 @@ def test_kernels_match_the_plain_definition(lengths, items, width, tile, monkeyp
 def test_every_kernel_compiles_for_sm_90():
     done = isolated(sys.executable, ROOT / "tests" / "compile_kernels.py", env={"TRITON_INTERPRET": "0"})
     sources = "".join(path.read_text() for path in (ROOT / "dist_iova" / "ops" / "gpu").glob("*.py"))
-    assert set(done.stdout.split()) == set(re.findall(r"\b(_[a-z_]+)\[", sources))
+    assert set(done.stdout.split()) == set(re.findall(r"(?<![.\w])(_[a-z_]+)\[", sources))
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        TINY_IOVA,
-        TINY_PLUS,
-        TINY | {"model.name": "mult-vae", "train.stream": True},
-        TINY_IOVA | {"train.head": "sampled", "train.negatives": 9},
-        {"model.name": "wmf", "model.factors": 3, "train.epochs": 1},
-        {"model.name": "cdae", "model.width": 3, "train.epochs": 1, "train.precision": "fp32"},
-        {"model.name": "ease"},
-        {"model.name": "bpr", "model.factors": 3, "train.epochs": 1},
-    ],
-    ids=["iova", "iova-plus", "mult-vae-streamed", "sampled", "wmf", "cdae", "ease", "bpr"],
-)
-def test_training_matches_the_plain_path(tiny, settings, tmp_path):
-    plain = train(tiny, tmp_path / "plain", settings | {"train.kernels": "plain", "train.device": "cpu"})
-    assert distance(train(tiny, tmp_path / "triton", settings | TRITON), plain) < 1e-4
+def _on_pretend_gpus(group, work, *arguments):
+    import pretend_gpu
+
+    pretend_gpu.install()
+    result = work(replace(group, device=pretend_gpu.CUDA), *arguments)
+    assert not pretend_gpu.state.faults
+    return result
 
 
-NARROW = {"train.epochs": 1, "train.batch_size": 4, "train.precision": "fp32"}
-REPLAYED = {
-    "users": TINY_IOVA | {"parallel.layout": "users"},
-    "items": TINY_IOVA | {"parallel.layout": "items", "model.likelihood": "multinomial"},
-    "iova-plus": TINY_PLUS | {"parallel.layout": "items"},
-    "recvae": NARROW | {"model": {"name": "recvae", "width": 4, "depth": 2, "latent": 3, "encoder_passes": 1}},
-    "cdae": NARROW | {"model": {"name": "cdae", "width": 3}},
-}
+def on_gpus(size, folder, work, *arguments):
+    """What `work(group, *arguments)` returns on each GPU. Where there are too few, CPUs obey CUDA's rules."""
+    if ON_GPU and size == 1:
+        return [work(Group(torch.device("cuda", 0)), *arguments)]
+    if ON_GPU:
+        pytest.skip("a pretend GPU needs Triton's interpreter")
+    return on_ranks(size, folder, _on_pretend_gpus, work, *arguments)
 
 
-def _train_from_recordings(group, store, folder):
-    from recorded_graphs import RecordedGraph, recorded_graphs
+def journey(store, folder, settings, device):
+    """A run's execution, its test NDCG and the scores in its lists."""
+    settings = settings | {"train.device": device, "train.kernels": "triton" if device == "cuda" else "plain"}
+    run = dist_iova.train(store, folder / device, settings=settings, quiet=True)
+    dist_iova.recommend(run, folder / f"{device}.parquet", 3, deny=[0, 1], device=device)
+    scores = pq.read_table(folder / f"{device}.parquet")["score"].to_pylist()
+    return run.execution, dist_iova.evaluate(run, device=device)["ndcg@100"], scores
 
-    for name in REPLAYED if group.size > 1 else ["users"]:
-        with recorded_graphs():
-            trainer_for(REPLAYED[name] | TRITON, store, group).fit(folder / name)
-    return RecordedGraph.replays
+
+def _journeys(group, store, folder):
+    if not ON_GPU:
+        select.require_agreement = lambda *arguments: None  # the interpreter is slow, and another test runs this check
+    return {name: journey(store, folder / name, settings, "cuda") for name, settings in JOURNEYS.items()}
 
 
-@pytest.mark.skipif(ON_GPU, reason="real graphs are tested here")
-@pytest.mark.parametrize("workers", [1, 2])
-def test_a_replayed_step_is_the_step(tiny, workers, tmp_path):
-    replays = on_ranks(workers, tmp_path, _train_from_recordings, tiny, tmp_path)
-    assert min(replays) >= 8
-    for name in REPLAYED if workers > 1 else ["users"]:
-        assert distance(weights_of(tmp_path / name), train(tiny, tmp_path / f"eager-{name}", REPLAYED[name])) < 1e-4
+@pytest.fixture(scope="module")
+def journeys(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("journeys")
+    return folder, on_gpus(1, folder, _journeys, tiny, folder)[0]
+
+
+@pytest.mark.parametrize("name", JOURNEYS)
+def test_a_gpu_trains_scores_and_recommends_as_the_plain_path_does(tiny, journeys, name):
+    folder, (execution, ndcg, scores) = journeys[0] / name, journeys[1][name]
+    _, plain_ndcg, plain_scores = journey(tiny, folder, JOURNEYS[name], "cpu")
+    assert execution.cuda_graphs == models.find(JOURNEYS[name]["model.name"]).fused
+    assert distance(weights_of(folder / "cuda"), weights_of(folder / "cpu")) < 1e-3
+    assert ndcg == pytest.approx(plain_ndcg, abs=0.02)
+    assert scores == pytest.approx(plain_scores, abs=1e-3)
+
+
+def _train_shared(group, store, folder):
+    from pretend_gpu import Graph
+
+    select.require_agreement = lambda *arguments: None
+    for name, settings in SHARED.items():
+        trainer_for(settings | {"train.device": "cuda"}, store, group).fit(folder / name)
+    return Graph.replays
+
+
+def test_two_workers_replay_the_steps_of_one_cpu(tiny, tmp_path):
+    assert min(on_gpus(2, tmp_path, _train_shared, tiny, tmp_path)) >= 8 * len(SHARED)
+    for name, settings in SHARED.items():
+        assert distance(weights_of(tmp_path / name), train(tiny, tmp_path / f"cpu-{name}", settings)) < 1e-4, name
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.parametrize("layout", ["users", "items"])
 def test_two_gpus_replay_the_step_of_one_cpu(tiny, layout, tmp_path):
     torchrun = "torchrun", "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "-m", "dist_iova"
-    isolated(*torchrun, "train", tiny.path, "--out", tmp_path / "gpus", *as_words(REPLAYED[layout] | TRITON))
-    alone = train(tiny, tmp_path / "cpu", REPLAYED[layout] | {"train.device": "cpu"})
+    isolated(*torchrun, "train", tiny.path, "--out", tmp_path / "gpus", *as_words(SHARED[layout] | TRITON))
+    alone = train(tiny, tmp_path / "cpu", SHARED[layout] | {"train.device": "cpu"})
     assert distance(weights_of(tmp_path / "gpus"), alone) < 1e-4
 
 

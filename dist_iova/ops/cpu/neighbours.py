@@ -30,11 +30,11 @@ def _gram_row(graph: Graph, item: int, totals: Array, touched: Array) -> np.int6
 
 
 @kernel
-def _nearest(graph: Graph, first: int, norms: Array, shrink: f32, lanes: int, found: Array, shared: Array) -> None:
+def _nearest(graph: Graph, items: Array, norms: Array, shrink: f32, lanes: int, found: Array, shared: Array) -> None:
     for lane in prange(lanes):
         totals, touched = np.zeros(len(norms), f32), np.empty(len(norms) + 1, np.uint32)
         for row in range(lane, len(found), lanes):
-            item, heap = first + row, np.zeros(found.shape[1], np.int64)
+            item, heap = items[row], np.zeros(found.shape[1], np.int64)
             others = touched[: _gram_row(graph, item, totals, touched)]
             for other in others:
                 cosine = f32(totals[other] / (norms[item] * norms[other] + shrink))
@@ -63,7 +63,7 @@ def _grams(graph: Graph, found: Array, asked: Array, starts: Array, lanes: int, 
                 totals[touched[:count]] = 0
 
 
-class Gram:
+class CpuGram:
     """Of packed rows on the host. `weights` has a positive value for each."""
 
     def __init__(self, by_user: Rows, weights: Tensor, items: int) -> None:
@@ -71,16 +71,14 @@ class Gram:
         self._graph = tuple(map(array, (by_user.items, by_user.spans, by_item.items, by_item.spans, weights)))
         self._norms = by_user.items.bincount(weights.repeat_interleave(by_user.lengths), items).sqrt().float()
 
-    def nearest(self, items: slice, count: int, shrink: float) -> tuple[Tensor, Tensor]:
-        """Each item's nearest others by shrunk cosine, with ties by index and -1 for none, and their entries."""
-        shape = items.stop - items.start, count
+    def nearest(self, items: Tensor, count: int, shrink: float) -> tuple[Tensor, Tensor]:
+        shape = len(items), count
         found, shared = torch.empty(shape, dtype=torch.int32), torch.empty(shape)
         lanes = numba.get_num_threads()
-        _nearest(self._graph, items.start, array(self._norms), f32(shrink), lanes, array(found), array(shared))
+        _nearest(self._graph, array(items), array(self._norms), f32(shrink), lanes, array(found), array(shared))
         return found, shared
 
     def among(self, found: Tensor) -> Tensor:
-        """For each row of items, the square of their entries, with zeros at -1."""
         wanted, asked = found.flatten().sort()
         starts = torch.searchsorted(wanted, torch.arange(len(self._norms) + 1, dtype=torch.int32))
         out = torch.zeros(found.numel(), found.shape[1])

@@ -32,7 +32,7 @@ __all__ = [
 
 TILE_ELEMENTS = 1 << 26
 MIN_TILE_ITEMS = 2048
-RANKING_TILE_FACTOR = 1
+RANKING_TILE_FACTOR = 4  # each tile costs a selection of k blocks
 
 
 def product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:

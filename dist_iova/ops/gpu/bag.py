@@ -11,25 +11,26 @@ from dist_iova.store.rows import Rows
 _ENTRIES, _COLUMNS = 64, 64
 
 
-@triton.jit(do_not_specialize=["first", "salt"])
+@triton.jit(do_not_specialize=["first", "height", "vectors", "salt", "threshold"])
 def _bag(
     table: tl.tensor,
     first: tl.tensor,
     height: tl.tensor,
     hidden: tl.tensor,
-    width: tl.tensor,
+    vectors: tl.tensor,
     items: tl.tensor,
     spans: tl.tensor,
     salt: tl.tensor,
     step: tl.tensor,
     threshold: tl.tensor,
     gain: tl.tensor,
+    VECTOR: tl.constexpr,
     BACKWARD: tl.constexpr,
     ENTRIES: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     """Sum a row's kept entries of `table` into `hidden` or, going backward, add `hidden` to each of them."""
-    row = tl.program_id(0).to(tl.int64)
+    row, width = tl.program_id(0).to(tl.int64), vectors * VECTOR
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     user, start, length = span(spans, row)
     state = row_state(salt, step, user)
@@ -52,9 +53,20 @@ def _bag(
 
 def _launch(table: Tensor, first: int, hidden: Tensor, rows: Rows, dropout: Dropout, backward: bool) -> None:
     height, width = table.shape
+    vector = 1 if width % 4 else 4  # Triton would itself use wide loads only where 16 divides the width
     noise = *dropout.stream, dropout.threshold, dropout.gain
     _bag[rows.size, triton.cdiv(width, _COLUMNS)](
-        table, first, height, hidden, width, *rows[:2], *noise, BACKWARD=backward, ENTRIES=_ENTRIES, COLUMNS=_COLUMNS
+        table,
+        first,
+        height,
+        hidden,
+        width // vector,
+        *rows[:2],
+        *noise,
+        VECTOR=vector,
+        BACKWARD=backward,
+        ENTRIES=_ENTRIES,
+        COLUMNS=_COLUMNS,
     )
 
 

@@ -28,7 +28,8 @@ def _step(
     mask = at < count
     direction = tl.load(gradient + at, mask, other=0.0).to(tl.float32)
     if rows is not None:
-        at = tl.load(rows + at // width, mask, other=0) * width + at % width
+        row = tl.load(rows + at // width, mask, other=-1)
+        at, mask = row * width + at % width, row >= 0  # a sample for a CUDA graph is padded with -1
     rate = tl.load(schedule).to(tl.float32)
     if first is not None:
         mean, square = tl.load(first + at, mask, other=0.0), tl.load(second + at, mask, other=0.0)
