@@ -45,6 +45,7 @@ CASES = [
 
 def measure(case: Case, yardstick: Path | None) -> dict[str, Any]:
     on_gpu = torch.cuda.is_available()
+    ways = YARDSTICK_WAYS[2 if on_gpu else case.batch != 500 :]  # a GPU's time is short, and only compiled has graphs
     return bench(
         case.shape,
         config=case.recipe or RECIPES[case.model],
@@ -52,7 +53,7 @@ def measure(case: Case, yardstick: Path | None) -> dict[str, Any]:
         epochs=5 if on_gpu else case.cpu_epochs,  # on a GPU, the first two capture the graphs
         users=None if on_gpu else case.cpu_users,
         yardstick=None if case.shape == "wide" or case.recipe or case.stream else yardstick,
-        ways=YARDSTICK_WAYS if case.batch == 500 else YARDSTICK_WAYS[1:],
+        ways=ways,
     )
 
 
