@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from dist_iova.cli.common import AsJson, Model, Recipe, given, show
-from dist_iova.cli.reading import Encoding, Separator
+from dist_iova.cli.common import AsJson, Model, Recipe, show
+from dist_iova.cli.reading import Reading, reading_options
 from dist_iova.errors import DistIovaError, InputError
 from dist_iova.reporting import api as reporting
 from dist_iova.study import api
@@ -90,15 +90,15 @@ def tune(
 
 
 @app.command()
+@reading_options("sep", "encoding")
 def report(
     source: Annotated[str, Argument(metavar="RUN_OR_STUDY", help="A folder made by `train` or `compare`.")],
     out: Annotated[str, Option(help="The folder to make.")],
     data: Annotated[str | None, Option(help="A run's store, if it has moved.")] = None,
     reference: Annotated[str | None, Option(help="The label that a study's models are tested against.")] = None,
     titles: Annotated[Path | None, Option(help="A file whose first two columns are item ids and titles.")] = None,
-    sep: Separator = None,
-    encoding: Encoding = None,
+    *,
+    reading: Reading,
 ) -> None:
     """Write one HTML page on a run or a study, and its tables as CSV, Markdown and LaTeX."""
-    reading = given(sep=sep, encoding=encoding)
     print(reporting.report(source, out, data=data, reference=reference, titles=titles, **reading))

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.cluster.vq import kmeans2
 
-from dist_iova.config import override
+from dist_iova.errors import InputError
 from dist_iova.reporting.content import Map, Point, Section
 from dist_iova.runs.folder import RunFolder
 from dist_iova.serving.vectors import run_vectors
@@ -25,14 +25,14 @@ Titles = Mapping[str, str]
 
 
 def read_titles(path: str | os.PathLike[str], reading: Mapping[str, Any]) -> Titles:
-    """As a log of ids and titles, so that every kind of file that `prepare` reads will do. A header matches no item."""
-    from dist_iova.ingest.columns import ColumnChooser, LogOptions
-    from dist_iova.ingest.logs import read_log
+    """Return the titles in a table's second column, by the ids in its first. A header matches no item."""
+    from dist_iova.ingest.columns import LogOptions
+    from dist_iova.ingest.id_lists import read_item_table
 
-    log = read_log(path, ColumnChooser(override(LogOptions(user=0, item=1, header=False, trim=False), reading)))
-    pairs = log.matrix.tocoo()
-    ids, titles = as_text(log.user_ids).take(pairs.row), as_text(log.item_ids).take(pairs.col)
-    return dict(zip(ids.to_pylist(), titles.to_pylist(), strict=True))
+    table = read_item_table(path, LogOptions.of({"item": 0, "header": False, "trim": False, **reading}))
+    if table.num_columns < 2:
+        raise InputError(f"--titles {path} has one column. Give ids and then titles, or the file's --sep.")
+    return {item: title for item, title in zip(table[0].to_pylist(), table[1].to_pylist(), strict=True) if title}
 
 
 def vector_maps(run: RunFolder, store: Store | None, titles: Titles, whose: str) -> Section:

@@ -195,6 +195,13 @@ def test_titles_that_differ_by_a_space_are_both_read(tmp_path):
     assert maps.read_titles(tmp_path / "titles.csv", {}) == {"1": "Up", "2": "Up "}
 
 
+def test_the_command_reads_titles_with_its_options(home, tmp_path):
+    (tmp_path / "ids.txt").write_text("é\nb\n", encoding="latin-1")
+    words = "report", home / "study", "--out", tmp_path / "out", "--titles", tmp_path / "ids.txt"
+    done = CliRunner().invoke(cli.app, [*map(str, words), "--encoding", "latin-1"])
+    assert (done.exception.exit_code, "has one column" in str(done.exception)) == (2, True)
+
+
 def test_clusters_find_planted_groups_and_bear_vectors_that_are_all_alike():
     vectors = np.repeat(np.eye(8), 20, 0) + np.random.default_rng(0).normal(0, 0.01, (160, 8))
     assert (
