@@ -70,6 +70,7 @@ class Table:
     clause: Callable[[list[int]], str]  # the FROM clause under which the cells at these positions can be selected
     headed: bool = True
     exact: bool = True  # false for unquoted text, where a space around an id may be an accident
+    decimal_comma: bool = False  # whether it has numbers such as 4,5, so that 1.200 is a thousand and more
     lists: bool = False  # whether its lines are `user item item ...`
     partition: dict[str, str | None] = field(default_factory=dict)  # the columns in its folders' names
 

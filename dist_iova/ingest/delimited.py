@@ -54,7 +54,8 @@ def open_delimited(database: duckdb.DuckDBPyConnection, text: Text, chooser: Col
         repeated = " AND ".join(f"c{place} IN ({spellings})" for place, spellings in titles.items())
         return f"FROM {read}, {quoting})" + f" WHERE ({repeated}) IS NOT TRUE" * (header is not None)
 
-    return Table(text.name, first, cells, clause, headed=header is not None, exact='"' in text.lines[-1])
+    decimal_comma = any(re.fullmatch(r"\s*-?\d+,\d\d?", cell) for row in rest for cell in row) and sep == ";"
+    return Table(text.name, first, cells, clause, header is not None, '"' in text.lines[-1], decimal_comma)
 
 
 def _quoting(database: duckdb.DuckDBPyConnection, text: Text, read: str, sep: str) -> str:

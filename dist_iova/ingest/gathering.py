@@ -71,8 +71,9 @@ class Gatherer:
             query, types = select_cells(self.database, table, layout, self.chooser.required)
             for column in (column for role in types for column in _OPTIONAL.get(role, ())):
                 self.database.execute(f"ALTER TABLE events ADD COLUMN IF NOT EXISTS {column}")
+            query = self._typed(query, types, table.decimal_comma)
             try:
-                (rows,) = self.database.execute(f"INSERT INTO events BY NAME {self._typed(query, types)}").fetchall()[0]
+                (rows,) = self.database.execute(f"INSERT INTO events BY NAME {query}").fetchall()[0]
                 break
             except duckdb.InvalidInputException as error:
                 cause = str(error).partition("Error: ")[2]
@@ -89,7 +90,7 @@ class Gatherer:
         self.layout = {role: layout[role] for role in types} | self.layout
         require_within(self._rows, MOST_ROWS, "rows", self.name)
 
-    def _typed(self, query: str, types: dict[str, str]) -> str:
+    def _typed(self, query: str, types: dict[str, str], decimal_comma: bool) -> str:
         """Return the query for the columns of `events`."""
         settings, required = self.chooser.settings, self.chooser.required
         cells = {
@@ -99,7 +100,9 @@ class Gatherer:
             for role in ("user", "item")
         }
         for role in types.keys() & {"rating", "weight", "label", "quantity"}:
-            cells[role] = values.as_number(f"{role}_cell", types[role], role, required=role in required)
+            cells[role] = values.as_number(
+                f"{role}_cell", types[role], role, required=role in required, decimal_comma=decimal_comma
+            )
         columns, enough, signs = ["user", "item"], "true", {"label": "<= 0", "quantity": "< 0", "rating": "< 0"}
         if "event" in types:
             columns.append(f"trim({values.as_text('event_cell', types['event'])}) AS event")

@@ -31,13 +31,12 @@ def read_id_list(source: Any, role: str, column_name: str | None = None, known: 
     found: list[pa.Array] = []
 
     def open_lines(text: Text, _: ColumnChooser) -> Table | None:
-        rows = [(line.rstrip("\n"), list(filter(str.strip, re.split("[,;|\t\x01]|::", line)))) for line in text.lines]
-        several = [
-            line not in expected for line, cells in rows if len(cells) > 1 and not re.fullmatch('"[^"]*",*', line)
-        ]
-        words = {cell.strip().strip('"') for _, cells in rows if len(cells) > 1 for cell in cells}
-        if several and all(several) and (words & expected or _id_columns(role, column_name, [*words])):
-            return None
+        lines = [line.rstrip("\n") for line in text.lines if line.strip()]
+        rows = [[cell.strip('" ') for cell in re.split("[,;|\t\x01]|::", line)] for line in lines]
+        titled = any(sum(map(bool, row)) > 1 and _id_columns(role, column_name, row) for row in rows[:10])
+        even = min(map(len, rows)) > 1 and any(sum(map(bool, row)) > 1 and expected.intersection(row) for row in rows)
+        if (titled or even) and not expected.intersection(line.strip('"') for line in lines):
+            return None  # a table
         ids = list(_bare_ids(text, expected))
         headed = bool(ids) and ids[0] not in expected and bool(_id_columns(role, column_name, ids[:1]))
         database.register("lines", pa.table({"id": pa.array(ids[headed:], pa.large_string())}))
@@ -45,7 +44,7 @@ def read_id_list(source: Any, role: str, column_name: str | None = None, known: 
 
     def visit(table: Table, _: float) -> None:
         places = _id_columns(role, column_name, table.names) if table.headed else []
-        places = places or [at for at, name in enumerate(table.names) if not re.search(r"^__index|\(nested\)$", name)]
+        places = places or [at for at, name in enumerate(table.names) if _is_column(table, name)]
         columns = [as_known(_ids(database, table, place, role), known) for place in places]
         if len(columns) > 1:
             columns = [ids for ids in columns if pc.is_in(ids, known).true_count]
@@ -64,6 +63,11 @@ def read_id_list(source: Any, role: str, column_name: str | None = None, known: 
 def _id_columns(role: str, column_name: str | None, names: list[str]) -> list[int]:
     singular = [name.removesuffix("s") for name in names]
     return named(column_name, names) or usual(role, singular) or named("id", singular)
+
+
+def _is_column(table: Table, name: str) -> bool:
+    """Whether a name is not that of a struct, of pandas' row numbers, or of a spreadsheet's padding."""
+    return not (table.headed and re.search(r"^\s*$|^__index|\(nested\)$", name))
 
 
 def _bare_ids(text: Text, expected: set[str]) -> Iterator[str]:
@@ -97,13 +101,13 @@ def read_item_table(source: Any, options: LogOptions | None = None, column_name:
             place = chooser.locate("item", table, {})
         else:
             place = (_id_columns("item", column_name, table.names if table.headed else []) or [0])[0]
-        places = [place, *(at for at, name in enumerate(table.names) if at != place and "(nested)" not in name)]
+        places = [place, *(at for at, name in enumerate(table.names) if at != place and _is_column(table, name))]
         cells = database.sql(
             f"SELECT {', '.join(f'{table.cells[at]} AS v{at}' for at in places)} {table.clause(places)}"
         )
         kinds = list(map(str, cells.types))
         texts = [as_id(f"v{place}", kinds[0], "item", chooser.options.missing or [])]
-        texts += [as_text(f"v{at}", kind) for at, kind in zip(places[1:], kinds[1:], strict=True)]
+        texts += [f"trim({as_text(f'v{at}', kind)})" for at, kind in zip(places[1:], kinds[1:], strict=True)]
         names = ["item", *(table.names[at].strip() if table.headed else f"column{at}" for at in places[1:])]
         part = cells.project(", ".join(texts)).to_arrow_table().rename_columns(names)
         for name, value in table.partition.items():

@@ -160,7 +160,9 @@ def _open_file(
     if not format and kind in _OTHER_ENDINGS:
         raise InputError(f"{name} is a {kind} file, which is not read. Give it as CSV, JSON lines or Parquet.")
     text = open_text(path, name, start, chooser.options.encoding, copy)
-    as_json = kind in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*"|(\[\s*)?\{\s*")', "".join(text.lines))
+    as_json = kind in (".json", ".jsonl", ".ndjson") or re.match(
+        r'\s*(\[\s*("|-?\d+\s*,)|(\[\s*)?\{\s*")', "".join(text.lines)
+    )
     if format in ("json", "jsonl") or (not format and as_json):
         return _open_json(database, text)
     return open_lines(text, chooser) or open_delimited(database, text, chooser)

@@ -56,12 +56,15 @@ def as_id(cell: str, kind: str, role: str, missing: list[str], *, integer: bool 
     return f"CASE WHEN strlen({text}) > {MOST_ID_BYTES} THEN {too_long} WHEN {present} THEN {text} END"
 
 
-def as_number(cell: str, kind: str, role: str, *, required: bool) -> str:
+def as_number(cell: str, kind: str, role: str, *, required: bool, decimal_comma: bool) -> str:
     """Return SQL for a number, or NULL where there is none. A column that nobody asked for is never refused."""
     if kind not in ("VARCHAR", "JSON"):
         return f"nullif({'cast' if required else 'try_cast'}({cell} AS DOUBLE), 'NaN')"
     text = as_text(cell, kind)
-    narrow, wrong = NARROW.format(text), refusal(role, text, f"which is not a number; give a number or --{role}")
+    if decimal_comma:
+        text = rf"if(regexp_full_match({text}, '-?[1-9]\d?\d?(\.\d{{3}})+(,\d+)?'), replace({text}, '.', ''), {text})"
+    narrow = rf"regexp_replace({NARROW.format(text)}, ' (\d{{3}})', '\1', 'g')"
+    wrong = refusal(role, text, f"which is not a number; give a number or --{role}")
     # One or two digits after a comma can only be decimals. Three could be thousands, and are refused.
     return rf"""nullif(coalesce(
         try_cast({text} AS DOUBLE),

@@ -247,7 +247,8 @@ def test_events_that_cannot_fit_in_memory_are_refused():
 @settings(max_examples=15)
 @given(
     st.sets(
-        st.tuples(*2 * [st.text(min_size=1, max_size=4) | st.sampled_from(["NA", "0123", "123", "12345.0"])]), min_size=1
+        st.tuples(*2 * [st.text(min_size=1, max_size=4) | st.sampled_from(["NA", "0123", "123", "12345.0"])]),
+        min_size=1,
     )
 )
 def test_ids_come_back_as_they_went_in(tmp_path_factory, pairs):

@@ -1,0 +1,253 @@
+"""What a row means: its id, whether it is a liking, its time and its weight."""
+
+import gzip
+import json
+import logging
+from datetime import UTC, datetime
+
+import deltalake
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from dist_iova import InputError
+from dist_iova.cli.reading import Reading, reading_options
+from dist_iova.ingest import events as module
+from dist_iova.ingest.columns import ColumnChooser, LogOptions
+from dist_iova.ingest.events import read_events
+
+MAY = int(datetime(2024, 5, 1, 9, 30, tzinfo=UTC).timestamp())
+
+
+def read(source, chooser=None, **options):
+    """Return the log, and its rows as a frame of ids."""
+    with read_events(source, chooser or ColumnChooser(LogOptions.of(options))) as events:
+        rows = pd.concat(pd.DataFrame(batch._asdict()) for batch in events.batches())
+    for role, ids in (("user", events.user_ids), ("item", events.item_ids)):
+        rows[role] = ids.take(rows[role].to_numpy()).to_pylist()
+    return events, rows.reset_index(drop=True)
+
+
+def pairs(source, **options):
+    return list(read(source, **options)[1][["user", "item"]].itertuples(index=False, name=None))
+
+
+def log_with(**columns):
+    count = len(next(iter(columns.values())))
+    return pa.table({"user": [1] * count, "item": range(count), **columns})
+
+
+@pytest.fixture
+def file(tmp_path):
+    def write(content, name="log.csv"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / name
+
+    return write
+
+
+def test_batches_hold_every_row_in_order_and_whole_users(monkeypatch):
+    monkeypatch.setattr(module, "_ROWS_AT_ONCE", 50)
+    user, item = np.random.default_rng(0).integers(10, size=(2, 1000))
+    with read_events(pa.table({"user": user, "item": item}), ColumnChooser(LogOptions())) as events:
+        batches = list(events.batches())
+    assert sum(len(set(batch.user)) for batch in batches) == 10 < 2 * len(batches)
+    found = [pair for batch in batches for pair in zip(batch.user, batch.item, strict=True)]
+    assert (found, events.rows) == (sorted(zip(user, item, strict=True)), 1000)
+
+
+EXPORTS = {
+    "reviews of three lines": 'user_id,item_id,review\n1,10,"a\nb, c\nd"\n2,11,"e\nf\ng"\n',
+    "the same between tabs": 'user_id\titem_id\treview\n1\t10\t"a\nb\nd"\n2\t11\t"e\nf\ng"\n',
+    "Spark's quotes": 'user,item,title\n1,10,"Screen 55\\""\n2,11,"a \\"b\\", c"\n',
+    "a quoted path": 'user,item,title\n1,10,"C:\\dir\\"\n2,11,"a ""b"""\n',
+    "gzip with no ending": gzip.compress(b"user,item\n1,10\n2,11\n"),
+    "Hive": "user\x01item\n1\x0110\n2\x0111\n3\x01\\N\n",
+    "Snowflake": "user,item\n1,10\n2,11\n\\\\N,12\n",
+    "keys in two letter cases": '{"user": 1, "item": 10, "x": {"id": 1, "ID": 2}}\n{"user": 2, "item": 11, "x": 3}\n',
+}
+
+
+@pytest.mark.parametrize("kind", EXPORTS)
+def test_a_warehouses_export(kind, file):
+    assert pairs(file(EXPORTS[kind], "000000_0")) == [("1", "10"), ("2", "11")]
+
+
+def test_the_apostrophe_of_our_own_csv_is_undone(file):
+    assert pairs(file("user,item\n'+4915,''=1\n'tis,-7\n")) == [("'tis", "-7"), ("+4915", "'=1")]
+
+
+def test_a_list_of_structs_gives_a_row_for_each_item(file, tmp_path):
+    items = [{"item_id": "a", "quantity": 2}, {"item_id": "b", "quantity": 3}]
+    records = [{"user_pseudo_id": "1.2", "items": items}, {"user_pseudo_id": "3.4", "items": []}]
+    table = pa.Table.from_pylist(records)
+    pq.write_table(table, tmp_path / "log.parquet")
+    lines = file("\n".join(map(json.dumps, records)), "log.json")
+    for source in (table, table.to_pandas(), pl.from_arrow(table), tmp_path / "log.parquet", lines):
+        events, rows = read(source, user="user_pseudo_id", item="items.item_id", weight="items.quantity")
+        assert (list(rows.item), list(rows.weight), events.dropped["no_id"]) == (["a", "b"], [2, 3], 1)
+
+
+def test_a_delta_table_is_read_without_its_deleted_rows(tmp_path):
+    table = pa.table({"day": ["a", "a", "b"], "Item": [7, 8, 9], "user": ["x", "y", "z"]})
+    deltalake.write_deltalake(tmp_path / "table", table, partition_by=["day"])
+    deltalake.DeltaTable(tmp_path / "table").delete('"Item" = 8')
+    assert pairs(tmp_path / "table") == [("x", 7), ("z", 9)]
+    with pytest.raises(InputError, match="holds a Delta table"):
+        pairs(tmp_path)
+
+
+def test_rare_types_of_column():
+    frame = pl.DataFrame({"user": [1], "item": [2], "big": pl.Series([3], dtype=pl.Int128)})
+    assert pairs(frame) == [(1, 2)]
+    table = log_with(rating=np.array([2.5, 3.5], np.float16), other=pa.array([1, 2], pa.decimal256(50)))
+    assert list(read(table, min_rating=3.5)[1].liked) == [False, True]
+
+
+def test_an_id_with_and_without_decimals_is_one(file):
+    days = [file("user,item\n17850,a\n", "1.csv"), file("user,item\n17850.0,b\n1.2345678E7,c\n", "2.csv")]
+    assert pairs(days) == [("17850", "a"), ("17850", "b"), ("12345678", "c")]
+    assert pairs(file("user,item\na,1\na,1.0\na,1.5\n")) == [("a", "1"), ("a", "1.0"), ("a", "1.5")]
+    with pytest.raises(InputError, match="a spreadsheet has rounded"):
+        pairs(file("user,item\na,9.78044E+12\n"))
+
+
+@pytest.mark.parametrize(
+    ("others", "marker", "options", "kept"),
+    [
+        ("{}", "NA", {}, False),
+        ("{}", "NA", {"missing": ""}, True),
+        ("u{}", "NA", {}, True),
+        ("u{}", "null", {}, False),
+        ("u{}", "guest", {"missing": "guest"}, False),
+        ("{}", "-1", {"missing": [-1, "guest"]}, False),
+    ],
+)
+def test_a_marker_for_no_id(others, marker, options, kept):
+    users = [others.format(number) for number in range(6)] + [marker] * 3
+    events, rows = read(pa.table({"user": users, "item": range(9)}), **options)
+    assert (marker in set(rows.user), events.dropped["no_id"]) == (kept, 0 if kept else 3)
+
+
+@pytest.mark.parametrize(
+    ("columns", "options"),
+    [
+        ({"label:float": [0, 1]}, {}),
+        ({"label": ["false", "true"]}, {"rating": "label"}),
+        ({"rating": [-1, 0]}, {}),
+        ({"rating": [-5, -1]}, {"min_rating": -2}),
+        ({"Quantity": [-2, 3]}, {}),
+        ({"event_type": ["remove_from_cart", "cart"]}, {}),
+        ({"event": ["view", "return"]}, {"event_weights": {"view": -1, "return": 1}}),
+    ],
+)
+def test_a_no_is_delivered_and_is_not_a_liking(columns, options):
+    events, rows = read(log_with(**columns), **options)
+    assert (list(rows.liked), sum(events.disliked.values())) == ([False, True], 1)
+
+
+def test_a_weight_is_the_column_times_the_events():
+    log = log_with(n=[2, -3, 4, None, 1], event=["Purchase", "return", "view", "purchase", "impression"])
+    events, rows = read(log, weight="n", event_weights=["purchase=5", "impression=0"])
+    assert (list(rows.weight), events.dropped["zero_weight"]) == ([10, -3, 4, 5], 1)
+    assert not read(log)[0].weighted
+    with pytest.raises(InputError, match="no event 'buy'"):
+        read(log, event_weights={"buy": 2})
+
+
+def test_thousands_are_read_where_they_can_mean_nothing_else(file):
+    log = file("user;item;price;n\n1;1;2,5;1.200\n1;2;3;1\xa0200\n1;3;3;1.200,5\n")
+    assert list(read(log, weight="n")[1].weight) == [1200, 1200, 1200.5]
+    with pytest.raises(InputError, match='weight "1,200"'):
+        read(file('user,item,n\n1,1,"1,200"\n'), weight="n")
+
+
+def test_stored_options_apply_where_a_history_has_the_column():
+    options = LogOptions(min_rating=3, weight="n", event_weights={"buy": 5}, missing=["0"])
+    log = log_with(rating=[5, 2, 4], n=[1, 1, 2], event=["buy"] * 3)
+    events, rows = read(log, ColumnChooser(options))
+    later = ColumnChooser(LogOptions(), events.layout, stored=json.loads(json.dumps(options.meaning())))
+    assert read(log, later)[1].equals(rows)
+    assert (list(rows.liked), list(rows.weight)) == ([False, True], [5, 10])
+    assert list(read(log.select(["user", "item"]), later)[1].liked) == [True, True]
+
+
+def test_a_user_whose_rows_are_all_dropped_is_still_named():
+    events, rows = read(pa.table({"user": [1, 2], "item": [7, None]}))
+    assert (events.user_ids.to_pylist(), list(rows.user)) == ([1, 2], [1])
+
+
+@pytest.mark.parametrize(
+    "time",
+    [
+        *(MAY * unit for unit in (1, 10**3, 10**6, 10**9)),
+        *(float(MAY), 20240501093000, datetime(2024, 5, 1, 9, 30), "2024-05-01 09:30:00.000 Z"),
+        *("2024-05-01 09:30:00 +0000 UTC", "2024-05-01 02:30:00.000 -0700", "2024-05-01 11:30:00 +0200 CEST"),
+    ],
+)
+def test_a_time_of_any_form_is_found_and_gives_unix_nanoseconds(time):
+    events, rows = read(log_with(event_ts=[time]))
+    assert (events.dated, events.time_range, list(rows.time)) == (True, (MAY * 10**9,) * 2, [MAY * 10**9])
+
+
+def test_a_counter_is_a_time_with_no_date_and_a_row_with_none_is_earliest():
+    events, rows = read(log_with(time=[3, None, 2]))
+    assert (events.timed, events.dated, list(rows.time // 10**9)) == (True, False, [3, 2, 2])
+
+
+@pytest.mark.parametrize("times", [["01/02/2024", "x"], [20240501, MAY], [MAY, MAY * 1000]])
+def test_times_that_cannot_be_ordered_are_refused_only_if_they_were_asked_for(times, caplog):
+    events, rows = read(log_with(time=times))
+    assert (events.timed, "time" in events.layout, len(rows), "without times" in caplog.text) == (False, False, 2, True)
+    with pytest.raises(InputError, match=str(times[0])):
+        read(log_with(time=times), time="time")
+
+
+def test_a_files_own_time_comes_before_its_folders(file, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "dist_iova")
+    file(f"user,item,event_ts\n1,2,{MAY}\n", "date=2020-01-01/1.csv")
+    assert list(read(tmp_path)[1].time) == [MAY * 10**9]
+    assert "the time is 'event_ts'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("column", "ids", "message"),
+    [
+        ("client", ["ios", "web"] * 20, "holds only 'ios', 'web'"),
+        ("user_id", [1, *[None] * 9] * 4, "empty in 36 of 40"),
+    ],
+)
+def test_an_implausible_column_is_used_only_if_it_is_named(column, ids, message):
+    log = pa.table({"session_id": range(40), column: ids, "item_id": range(40)})
+    with pytest.raises(InputError, match=message):
+        read(log)
+    assert read(log, user=column)[0].layout["user"]["name"] == column
+
+
+def test_columns_are_chosen_once_for_all_parts(file, tmp_path):
+    file("user_id,client,item\n1,ios,a\n", "1.csv")
+    file("item,userId\nb,2\n", "2.csv")
+    assert pairs(tmp_path) == [("1", "a"), ("2", "b")]
+    file("client,item\nweb,c\n", "3.csv")
+    with pytest.raises(InputError, match=r"3\.csv lacks the user column 'user_id'"):
+        pairs(tmp_path)
+
+
+def test_a_command_gains_the_reading_options():
+    app, found = typer.Typer(), []
+
+    @app.command()
+    @reading_options()
+    def command(path: str, *, reading: Reading) -> None:
+        found.append((path, LogOptions.of(reading)))
+
+    words = "a --no-trim --min-rating 0 --event-weight buy=5 --event-weight return=-1 --missing NA --user 0"
+    CliRunner().invoke(app, words.split(), catch_exceptions=False)
+    wanted = LogOptions(trim=False, min_rating=0, event_weights={"buy": 5, "return": -1}, missing=["NA"], user="0")
+    assert found == [("a", wanted)]
