@@ -29,6 +29,12 @@ def new_pairs(today: Store, earlier: Store) -> Pairs:
     return np.concatenate(found)
 
 
+def count_later_events(today: Store, earlier: Store) -> int:
+    """Return how many events, repeats included, follow the last one of `earlier`. Without times, none does."""
+    now, then = (None if store.matrix.events is None else store.matrix.events.times for store in (today, earlier))
+    return 0 if now is None or then is None else int((now > then.max()).sum())
+
+
 def score_lists(lists: Location, today: Store, new: Pairs) -> Hits | None:
     """Score the lists of the users who have new pairs, if any of them had a list."""
     active, counts = np.unique(new >> 32, return_counts=True)

@@ -8,7 +8,7 @@ from pydantic import Field, PositiveInt
 from dist_iova import api, models
 from dist_iova.config import Section, flatten, gather_changes
 from dist_iova.errors import InputError
-from dist_iova.publishing.feedback import new_pairs, score_lists
+from dist_iova.publishing.feedback import count_later_events, new_pairs, score_lists
 from dist_iova.publishing.gate import Gate, GateError
 from dist_iova.publishing.root import DATA, LISTS, RUN, Night, Root
 from dist_iova.runs.folder import RunFolder
@@ -83,14 +83,15 @@ def _intact_store(last: Night) -> Store | None:
 def _compare(job: Job, store: Store, earlier: Store, last: Night, fresh: bool) -> dict[str, Any]:
     """Refuse a stale log, and return what tonight's record says of the new events."""
     new = new_pairs(store, earlier)
+    count = max(len(new), count_later_events(store, earlier))
     if not fresh:
-        job.gate.check_new_events(len(new))
+        job.gate.check_new_events(count)
     try:
         hits = score_lists(locate(last.lists), store, new)
     except DamagedError as error:  # all the more reason to publish new ones
         log.warning("Last night's lists are not scored: %s", error)
         hits = None
-    return {"new_events": len(new), "previous_lists": hits}
+    return {"new_events": count, "previous_lists": hits}
 
 
 def _can_continue(job: Job, last: Night, store: Store) -> bool:

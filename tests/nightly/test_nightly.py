@@ -210,3 +210,22 @@ def test_the_root_of_release_0_2_is_continued_and_rolled_back_to(tmp_path, moved
     assert back.lists == str(folder / "lists.parquet")
     assert nightly(job).previous == old["night"]
     assert api.load(current(root).run).recommend([["item-5"]])
+
+
+def timed(days, start=0):
+    """Return the events of those days, out of sixty."""
+    entries = planted_tastes(200, 150, 9000, tastes=5).tocoo()
+    dates = np.random.default_rng(0).integers(60, size=entries.nnz)
+    table = pa.table({"user": entries.row, "item": entries.col, "time": 1_700_000_000 + 86_400 * dates})
+    return table.filter(pa.array((start <= dates) & (dates < days)))
+
+
+def test_a_log_with_times_goes_on_from_night_to_night_and_repeats_are_not_stale(night):
+    job = {"gate": {"score": 0.6}}
+    first, second = night(timed(50), **job), night(timed(51), **job)
+    assert (first.split, start_of(second), second.new_events) == ("next-period", first.run, len(timed(51, start=50)))
+    assert second.previous_lists.hit_rate > 0.2  # by chance it would be 0.1
+    with pytest.raises(GateError, match="stale"):
+        night(timed(51, start=1), **job)  # the source has stopped, and the window has moved on
+    repeats = timed(51)[:5].set_column(2, "time", pa.array([1_700_000_000 + 86_400 * 51] * 5))
+    assert night(pa.concat_tables([timed(51), repeats]), **job).new_events == 5
