@@ -25,7 +25,7 @@ class Job(Section):
     root: str
     prepare: dict[str, Any] = Field(default_factory=dict)
     train: dict[Literal["model", "config", "settings", "workers", "refit", "quiet"], Any] = Field(default_factory=dict)
-    recommend: dict[Literal["k", "allow", "deny", "repeats", "workers", "device", "layout"], Any] = Field(
+    recommend: dict[Literal["k", "allow", "deny", "exclude", "repeats", "workers", "device", "layout"], Any] = Field(
         default_factory=dict
     )
     gate: Gate = Gate()

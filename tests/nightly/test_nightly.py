@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 import tempfile
 
 import numpy as np
@@ -10,15 +11,17 @@ import pyarrow.parquet as pq
 import pytest
 import yaml
 from storage.fake_s3 import s3  # noqa: F401
+from typer.testing import CliRunner
 
 from dist_iova import DistIovaError, InputError, api
+from dist_iova.cli import app
 from dist_iova.preparing.synthetic import planted_tastes
 from dist_iova.publishing.gate import Gate, GateError
 from dist_iova.publishing.interface import nightly, rollback
 from dist_iova.publishing.root import Night, Root
 from dist_iova.runs.folder import RunFolder
 from dist_iova.storage.files import entries, locate
-from helpers import ROOT
+from helpers import ROOT, isolated
 
 QUICK = {"model.latent": 8, "train.epochs": 2, "train.batch_size": 50, "train.device": "cpu"}
 POPULAR = {"model": "pop", "quiet": True, "refit": False}
@@ -229,3 +232,13 @@ def test_a_log_with_times_goes_on_from_night_to_night_and_repeats_are_not_stale(
         night(timed(51, start=1), **job)  # the source has stopped, and the window has moved on
     repeats = timed(51)[:5].set_column(2, "time", pa.array([1_700_000_000 + 86_400 * 51] * 5))
     assert night(pa.concat_tables([timed(51), repeats]), **job).new_events == 5
+
+
+def test_the_launch_script_and_the_commands(night, tmp_path):
+    first = night(day(0), train=POPULAR)
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump({"log": "log.parquet", "root": "root", "train": POPULAR}))
+    done = isolated(sys.executable, ROOT / "launch/nightly.py", "job.yaml", "--fresh", cwd=tmp_path)
+    assert Night.model_validate_json(done.stdout).previous == first.night
+    absent = CliRunner().invoke(app, ["nightly", str(tmp_path / "absent.yaml")])
+    assert isinstance(absent.exception, InputError)
+    assert Night.model_validate_json(CliRunner().invoke(app, ["rollback", str(tmp_path / "root")]).stdout) == first
