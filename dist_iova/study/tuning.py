@@ -25,6 +25,7 @@ from dist_iova.models.search_space import Range, Space
 from dist_iova.parallel.group import Group
 from dist_iova.storage.files import Location, reading, staged
 from dist_iova.store.folder import Store
+from dist_iova.store.views import until_validation
 from dist_iova.training.events import EpochEnded, Link
 from dist_iova.training.loop import Trainer, explaining_out_of_memory
 from dist_iova.training.planning.resolve import resolve_training
@@ -84,6 +85,7 @@ class Tuner:
     def __init__(
         self, store: Store, start: Mapping[str, Any], fixed: Collection[str], search: Search, folder: Path | None = None
     ) -> None:
+        store = until_validation(store)
         store.require("validation")
         config = models.configure(start)
         self._store, self._start, self._search, self._folder = store, dict(start), search, folder
