@@ -12,7 +12,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from torch import Tensor
 
 from dist_iova.config import Auto, Fraction, OptimizerSettings, Statistics, TrainingDefaults
-from dist_iova.models.abilities import Scratch, TrainingRows, TunedSetting
+from dist_iova.models.abilities import TrainingRows, TunedSetting
 from dist_iova.models.iova import Iova, IovaSettings
 from dist_iova.models.layers import Residual
 from dist_iova.models.neighbourhood.knn import TIE_BREAK
@@ -20,7 +20,7 @@ from dist_iova.models.search_space import Space, log_uniform
 from dist_iova.models.vae import Autoencoder
 from dist_iova.ops.batch import Batch
 from dist_iova.ops.constraints import Constraints
-from dist_iova.ops.interface import Ranking
+from dist_iova.ops.interface import Mixture, Ranking
 from dist_iova.ops.item_item import GRAM_VALUES_AT_ONCE, ItemItem
 from dist_iova.ops.layers import Catalogue, Ranker
 from dist_iova.store.rows import Rows
@@ -28,7 +28,6 @@ from dist_iova.store.rows import Rows
 _SHARES = tuple(tenths / 10 for tenths in range(1, 10))
 _LONG_HISTORY = 50  # events a user
 _SAMPLED_FROM = 1 << 15  # items
-_ROWS_AT_LEAST = 128  # of a product with the head, which would else wait on memory
 
 
 class _OptimizerSettings(OptimizerSettings):
@@ -112,10 +111,9 @@ class IovaPlus(Iova):
     def tuned_setting(self) -> TunedSetting | None:
         return TunedSetting("share", self.share, _SHARES) if self.settings.share == "auto" else None
 
-    def scratch(self, rows: int) -> Scratch:
-        """The regression counts its pairs on the host."""
+    def scratch_values(self, rows: int) -> int:
         items, events = self.catalogue.items, self.catalogue.events
-        return Scratch(events, host=min(items * self.item_item.width**2, GRAM_VALUES_AT_ONCE) + 7 * events)
+        return min(items * self.item_item.width**2, GRAM_VALUES_AT_ONCE) + 8 * events
 
     def divergence_mean(self, batch: Batch, per_user: Tensor) -> Tensor:
         """The likelihood grows with a history's length, and so does the weight of its KL."""
@@ -136,10 +134,6 @@ class IovaPlus(Iova):
             average.lerp_(latest[name], rate)
 
     def lists(self, history: Rows, constraints: Constraints, k: int) -> Ranking:
-        logits = self.averaged.head.logits(self.embed(history), constraints.size)
-
-        def scores(rows: slice) -> Tensor:
-            broad = logits(rows).sigmoid_()
-            return self.item_item(history.take(rows)).lerp_(broad.pow_(self.settings.power), self.share)
-
-        return self.ranker.top_k(scores, constraints, k, 1, _ROWS_AT_LEAST)
+        head, power = self.averaged.head, self.settings.power
+        dense = self.embed(history), head.weight.padded, head.bias.padded, power
+        return self.ranker.mixed_top_k(Mixture(*dense, self.share, history, self.item_item.by_source), constraints, k)

@@ -4,14 +4,14 @@ No dense input or target exists. A tile's logits become their own gradient, and 
 sink while it is still in cache, so memory beyond the tables is a few tiles.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from dist_iova.config import Likelihood
-from dist_iova.ops.interface import Ranking, Sink, Wide
+from dist_iova.ops.interface import Mixture, Ranking, Sink, Wide
 from dist_iova.ops.noise import Dropout
 from dist_iova.parallel.group import ALIGNMENT, Group
 from dist_iova.store.rows import Rows
@@ -102,10 +102,20 @@ class FastOps:
         return losses.sum() * scale, d_hidden.mul_(scale)
 
     def top_k(self, hidden: Tensor, weights: Tensor, bias: Tensor, seen: Rows, k: int) -> Ranking:
-        best = torch.full((seen.size, k), _NO_ITEM, device=hidden.device)
-        for tile in self._tiles(len(weights), seen.size // self.kernels.RANKING_TILE_FACTOR + 1) if seen.size else ():
-            scores = self.product(hidden, weights[tile])
-            best = self.kernels.keep_best(scores, bias[tile], self._first + tile.start, seen, best)
+        return self._best_by_tile(lambda tile: self.product(hidden, weights[tile]), bias, seen, k)
+
+    def mixed_top_k(self, mixture: Mixture, bias: Tensor, seen: Rows, k: int) -> Ranking:
+        def scores(tile: slice) -> Tensor:
+            logits = self.product(mixture.hidden, mixture.weights[tile])
+            self.kernels.mix(logits, tile, mixture)
+            return logits
+
+        return self._best_by_tile(scores, bias, seen, k)
+
+    def _best_by_tile(self, scores: Callable[[slice], Tensor], bias: Tensor, seen: Rows, k: int) -> Ranking:
+        best = torch.full((seen.size, k), _NO_ITEM, device=bias.device)
+        for tile in self._tiles(len(bias), seen.size // self.kernels.RANKING_TILE_FACTOR + 1) if seen.size else ():
+            best = self.kernels.keep_best(scores(tile), bias[tile], self._first + tile.start, seen, best)
         return self._unpacked(best)
 
     def best_of(self, scores: Tensor, bias: Tensor, seen: Rows, k: int) -> Ranking:

@@ -47,6 +47,18 @@ class Ranking(NamedTuple):
     scores: Tensor
 
 
+class Mixture(NamedTuple):
+    """The scores `share * sigmoid(hidden @ weights.T + bias) ** power + (1 - share) * history @ by_source`."""
+
+    hidden: Tensor
+    weights: Tensor
+    bias: Tensor
+    power: float
+    share: Tensor
+    history: Rows
+    by_source: Rows  # for each item of the catalogue, its weights on the items held, which rise
+
+
 class Gram(Protocol):
     """The weighted Gram matrix XᵀWX of some rows, which never exists whole."""
 
@@ -98,6 +110,9 @@ class Ops(Protocol):
 
     def top_k(self, hidden: Tensor, weights: Tensor, bias: Tensor, seen: Rows, k: int) -> Ranking:
         """Each row's k best items that are neither seen nor have a bias of -inf."""
+
+    def mixed_top_k(self, mixture: Mixture, bias: Tensor, seen: Rows, k: int) -> Ranking:
+        """As `top_k`, for a mixture's scores."""
 
     def step(self, slot: Slot, where: slice | Tensor, gradient: Tensor, rule: Rule) -> None:
         """Update the rows `where` of a slot."""

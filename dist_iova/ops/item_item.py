@@ -54,14 +54,15 @@ class ItemItem(nn.Module):
         found, solved = in_order[order.argsort()].unbind(1)
         self.neighbours.fill(found)
         self.weights.fill(solved.view(torch.float32))
-        vars(self).pop("_by_source", None)
+        vars(self).pop("by_source", None)
 
     def forward(self, history: Rows) -> Tensor:
         """The rows' scores for the items held, padding included."""
-        return self.catalogue.ops.sparse_product(history, self._by_source, len(self.weights.padded))
+        return self.catalogue.ops.sparse_product(history, self.by_source, len(self.weights.padded))
 
     @cached_property
-    def _by_source(self) -> Rows:
+    def by_source(self) -> Rows:
+        """For each item of the catalogue, its weights in the regressions of the items held."""
         neighbours = self.neighbours.values
         return Rows.of_table(neighbours, self.weights.values, neighbours >= 0).transposed(self.catalogue.items)
 

@@ -17,7 +17,7 @@ from dist_iova.config import Likelihood, Statistics
 from dist_iova.ops import sampled
 from dist_iova.ops.batch import Batch
 from dist_iova.ops.constraints import Constraints
-from dist_iova.ops.interface import Ops, Ranking, Sink, Wide
+from dist_iova.ops.interface import Mixture, Ops, Ranking, Sink, Wide
 from dist_iova.ops.noise import Dropout, Stream
 from dist_iova.parallel.group import ALIGNMENT, Group
 from dist_iova.store.manifest import StoreSummary
@@ -129,14 +129,19 @@ class Ranker(Table):
         constraints: Constraints,
         k: int,
         values_an_item: int = 1,
-        least_rows: int = 1,
     ) -> Ranking:
         """`scores` gives some of the rows' scores for every item held, padding included."""
         seen, bias = constraints.excluded, constraints.masked(self.padded, self.catalogue.held)
-        height = max(rows_at_once(max(len(self.padded), 1) * values_an_item, self.padded.device), least_rows)
+        height = rows_at_once(max(len(self.padded), 1) * values_an_item, self.padded.device)
         chunks = [slice(start, start + height) for start in range(0, max(seen.size, 1), height)]
         rankings = [self.catalogue.ops.best_of(scores(rows), bias, seen.take(rows), k) for rows in chunks]
         return _merged(Ranking(*map(torch.cat, zip(*rankings, strict=True))), self.catalogue.owners)
+
+    def mixed_top_k(self, mixture: Mixture, constraints: Constraints, k: int) -> Ranking:
+        """The mixture's `hidden` holds this worker's share of the rows."""
+        owners, bias = self.catalogue.owners, constraints.masked(self.padded, self.catalogue.held)
+        mixture = mixture._replace(hidden=owners.all_gather_rows(mixture.hidden, constraints.size))
+        return _merged(self.catalogue.ops.mixed_top_k(mixture, bias, constraints.excluded, k), owners)
 
 
 def _merged(ranking: Ranking, owners: Group) -> Ranking:
@@ -253,11 +258,6 @@ class Head(nn.Module):
         learns = self.weight.sink is not None
         loss, error = loss.detach().requires_grad_(learns), self.scaling_error if learns else None
         return _KnownGradient.apply(hidden, loss, self.owners.reduce_scatter(gradient), error)
-
-    def logits(self, hidden: Tensor, rows: int) -> Callable[[slice], Tensor]:
-        """Return the scores of all `rows` users, a slice of them at a time, in the form that `Ranker.top_k` takes."""
-        hidden = self.owners.all_gather_rows(hidden, rows)
-        return lambda part: self.ops.product(hidden[part], self.weight.padded).add_(self.bias.padded)
 
     def top_k(self, hidden: Tensor, constraints: Constraints, k: int) -> Ranking:
         """For this worker's share of the rows, which is what `hidden` holds."""

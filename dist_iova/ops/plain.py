@@ -5,9 +5,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dist_iova.config import Likelihood
-from dist_iova.ops.interface import ADAM_EPSILON, Ranking, Rule, Sink, Slot, Wide
+from dist_iova.ops.interface import ADAM_EPSILON, Mixture, Ranking, Rule, Sink, Slot, Wide
 from dist_iova.ops.noise import BITS, FIRST_MULTIPLIER, GOLDEN, SECOND_MULTIPLIER, Dropout, Stream
 from dist_iova.store.rows import Rows
+
+_VALUES_AT_ONCE = 1 << 24
 
 
 def _shift(x: Tensor, places: int) -> Tensor:
@@ -93,10 +95,22 @@ class PlainOps:
         return (vectors @ factors.T * _dense(rows, len(factors))) @ factors
 
     def sparse_product(self, left: Rows, right: Rows, width: int) -> Tensor:
-        return _valued(left, right.size) @ _valued(right, width)
+        """Dense over the lines that `left` uses, and no others: all of `right` could be items²."""
+        row, line, values = left.valued_entries()
+        used, column = line.unique(return_inverse=True)
+        dense = values.new_zeros(left.size, len(used)).index_put_((row, column), values, accumulate=True)
+        out = values.new_zeros(left.size, width)
+        for lines in torch.arange(len(used), device=used.device).split(max(_VALUES_AT_ONCE // max(width, 1), 1)):
+            out += dense[:, lines] @ _valued(right._replace(spans=right.spans[used[lines]]), width)
+        return out
 
     def top_k(self, hidden: Tensor, weights: Tensor, bias: Tensor, seen: Rows, k: int) -> Ranking:
         return self.best_of(hidden @ weights.T, bias, seen, k)
+
+    def mixed_top_k(self, mixture: Mixture, bias: Tensor, seen: Rows, k: int) -> Ranking:
+        dense = (self.product(mixture.hidden, mixture.weights) + mixture.bias).sigmoid() ** mixture.power
+        sparse = self.sparse_product(mixture.history, mixture.by_source, len(bias))
+        return self.best_of(sparse.lerp(dense, mixture.share), bias, seen, k)
 
     def best_of(self, scores: Tensor, bias: Tensor, seen: Rows, k: int) -> Ranking:
         scores = (scores + bias).masked_fill(_dense(seen, len(bias)).bool(), -torch.inf)

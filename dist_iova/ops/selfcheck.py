@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dist_iova.config import Likelihood
 from dist_iova.errors import DistIovaError
-from dist_iova.ops.interface import Ops, Rule, Sink, Slot, Wide
+from dist_iova.ops.interface import Mixture, Ops, Rule, Sink, Slot, Wide
 from dist_iova.ops.layers import aligned
 from dist_iova.ops.noise import Dropout, Stream
 from dist_iova.ops.plain import PlainOps
@@ -83,6 +83,13 @@ def _results(
     yield "row grams", ops.row_grams(weights, rows, hidden)
     for left in (valued, rows):
         yield "sparse product", ops.sparse_product(left, left.transposed(items), rows.size)
+    chosen = torch.rand(items, padded, generator=generator) < 8 / padded
+    by_source = Rows.of_lengths(
+        chosen.nonzero()[:, 1].int().to(device), chosen.sum(1).to(device), normal(int(chosen.sum()))
+    )
+    for power in (0.5, 1.0, 0.7):
+        mixture = Mixture(hidden, weights, bias, power, normal().sigmoid(), rows, by_source)
+        yield "mixed top-k", ops.mixed_top_k(mixture, bias.clamp(max=-1), rows, 10).scores
     yield "exact best of", ops.best_of(normal(rows.size, padded).round(), bias.round(), rows, 30).items
     # Small whole numbers make every score exact, and ties common.
     ranking = ops.top_k(hidden.round(), (weights * width**0.5 / 3).round(), bias.round(), rows, 100)

@@ -12,7 +12,7 @@ _LANES = 64  # rows are dealt to these in turn, because neighbours are often ali
 
 
 @helper
-def _value(values: Array | None, place: int) -> f32:
+def value_at(values: Array | None, place: int) -> f32:
     if values is None:
         return f32(1)
     return values[place]
@@ -24,7 +24,7 @@ def _row_sums(factors: Array, items: Array, spans: Array, values: Array | None, 
         for row in range(lane, len(spans), _LANES):
             out[row] = 0
             for place in range(spans[row, 1], spans[row, 2]):
-                add_scaled(out[row], factors[items[place]], _value(values, place))
+                add_scaled(out[row], factors[items[place]], value_at(values, place))
 
 
 @kernel
@@ -49,9 +49,9 @@ def _sparse_product(
             total = out[row]
             total[:] = 0
             for place in range(spans[row, 1], spans[row, 2]):
-                value, line = _value(values, place), items[place]
+                value, line = value_at(values, place), items[place]
                 for at in range(np.uint64(right[line, 1]), np.uint64(right[line, 2])):
-                    total[np.uint32(columns[at])] += value * _value(weights, at)
+                    total[np.uint32(columns[at])] += value * value_at(weights, at)
 
 
 def _arrays(rows: Rows) -> tuple[Array | None, ...]:

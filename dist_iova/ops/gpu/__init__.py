@@ -8,7 +8,7 @@ from dist_iova.ops.gpu.bag import bag, bag_gradient
 from dist_iova.ops.gpu.head import add_log_sum_exp, logits_to_gradient
 from dist_iova.ops.gpu.noise import uniform
 from dist_iova.ops.gpu.pairs import pair_scores, pair_sums
-from dist_iova.ops.gpu.sparse import row_grams, row_sums, sparse_product
+from dist_iova.ops.gpu.sparse import mix, row_grams, row_sums, sparse_product
 from dist_iova.ops.gpu.step import step
 from dist_iova.ops.gpu.top_k import best_first, keep_best
 
@@ -20,6 +20,7 @@ __all__ = [
     "keep_best",
     "linear",
     "logits_to_gradient",
+    "mix",
     "pair_scores",
     "pair_sums",
     "product",
