@@ -93,6 +93,7 @@ class TrainSettings(Section):
     head: Literal["auto", "exact", "sampled"] = "auto"
     negatives: PositiveInt = 2048
     stream: bool | Auto = "auto"
+    cuda_graphs: bool = True
 
 
 class ParallelSettings(Section):

@@ -30,13 +30,6 @@ class TunedSetting(NamedTuple):
     values: tuple[float, ...]
 
 
-class Scratch(NamedTuple):
-    """Counts of float32 values."""
-
-    device: int = 0
-    host: int = 0
-
-
 @runtime_checkable
 class HasClosedForm(Protocol):
     def solve_first(self, data: TrainingRows) -> None:
@@ -74,5 +67,5 @@ class RelatesItems(Protocol):
 
 @runtime_checkable
 class NeedsScratch(Protocol):
-    def scratch(self, rows: int) -> Scratch:
+    def scratch_values(self, rows: int) -> int:
         """Return the memory that training needs beyond weights and layers' outputs, with batches of `rows` users."""

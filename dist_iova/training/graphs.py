@@ -6,8 +6,13 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 import torch
+from torch import Tensor
 
 from dist_iova.config import TrainSettings
+from dist_iova.errors import DistIovaError
+from dist_iova.models.base import Model
+from dist_iova.ops.layers import Catalogue
+from dist_iova.ops.noise import Stream
 
 Work = Callable[[], None]
 
@@ -81,6 +86,32 @@ class Graphs:
         recording[-1]()  # capturing has executed nothing
 
 
-def graphs_for(train: TrainSettings, fused: bool) -> Graphs | None:
+def graphs_for(train: TrainSettings, model: Model) -> Graphs | None:
     """Only the fused kernels have shapes that do not depend on the rows, and so can be captured."""
-    return Graphs() if fused and (train.device, train.kernels) == ("cuda", "triton") else None
+    if not (train.cuda_graphs and model.fused and (train.device, train.kernels) == ("cuda", "triton")):
+        return None
+    if not torch.equal(_random_walk(model.catalogue, Graphs()), _random_walk(model.catalogue, None)):
+        raise DistIovaError(
+            f"A replayed CUDA graph differs from the steps that it recorded, on {model.catalogue.device}. "
+            "Please report this; train.cuda_graphs=false trains without graphs."
+        )
+    return Graphs()
+
+
+def _random_walk(catalogue: Catalogue, graphs: Graphs | None) -> Tensor:
+    """Returns the end of four steps that each draw new noise, in two stretches."""
+    keys = torch.arange(16, device=catalogue.device)
+    stream, position = Stream.named(0, "check", keys.new_zeros(())), torch.zeros(16, 16, device=catalogue.device)
+
+    def advance() -> None:
+        stream.step.add_(1)
+
+    def work() -> None:
+        noise = catalogue.ops.uniform(stream, keys, 16)
+        graphs.outside(advance) if graphs else advance()
+        position.add_(noise)
+
+    step = graphs.replayed(work) if graphs else work
+    for _ in range(4):
+        step()
+    return position

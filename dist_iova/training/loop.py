@@ -61,7 +61,7 @@ class Trainer:
         counts, self._users = torch.from_numpy(matrix.training_counts()).to(device), store.summary.training_users
         model.initialise(train.seed, (counts + 0.5) / (self._users + 1))
         self.loader = BatchLoader(matrix, device, train.stream, ratings=model.reads_ratings)
-        graphs = graphs_for(train, model.fused)
+        graphs = graphs_for(train, model)
         self.fitter: Fitter
         if isinstance(model, Solved):
             self.fitter = Solver(model, matrix, group, validated=bool(store.summary.validation))

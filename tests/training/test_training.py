@@ -165,11 +165,11 @@ def test_validation_scores_fewer_users_as_the_catalogue_grows(store):
     assert [users(items) for items in (40_000, 340_000, 10**7)] == [20_000, 3158, 2000]
 
 
-def test_scratch_on_the_host_is_not_charged_to_a_gpu(store, monkeypatch):
+def test_the_item_item_fit_is_charged_to_the_device_that_runs_it(store, monkeypatch):
     def needs(device):
         config = resolve_for_data(models.configure({"train.device": device}), store.summary)
         return Planner(config, store.summary).training_bytes("users", 1)
 
     before = needs("cpu"), needs("cuda")
     monkeypatch.setattr("dist_iova.models.iova_plus.GRAM_VALUES_AT_ONCE", 0)
-    assert (before[0] - needs("cpu"), before[1] - needs("cuda")) == (4 * 203 * 128**2, 0)
+    assert (before[0] - needs("cpu"), before[1] - needs("cuda")) == (4 * 203 * 128**2,) * 2

@@ -8,7 +8,6 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from dist_iova.config import Fraction, Likelihood, OptimizerSettings
-from dist_iova.models.abilities import Scratch
 from dist_iova.models.base import Activations, Metrics, Phase
 from dist_iova.models.layers import Gaussian
 from dist_iova.models.search_space import LEARNING_RATE, Space, log_uniform
@@ -49,8 +48,8 @@ class Evcf(Vae):
     def phases(self) -> list[Phase]:
         return [Phase("autoencoder", self, self.evidence_bound, self.settings.optimizer)]
 
-    def scratch(self, rows: int) -> Scratch:
-        return Scratch(6 * self.catalogue.items * self.settings.pseudo_users)
+    def scratch_values(self, rows: int) -> int:
+        return 6 * self.catalogue.items * self.settings.pseudo_users
 
     @torch.no_grad()
     def initialise(self, seed: int, frequencies: Tensor) -> None:

@@ -9,7 +9,6 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
 from dist_iova.config import Fraction, ModelSettings, OptimizerSettings, Statistics, TrainingDefaults
-from dist_iova.models.abilities import Scratch
 from dist_iova.models.base import Activations, Metrics, Phase, Trained
 from dist_iova.models.layers import Dense, Gaussian, warmed
 from dist_iova.models.search_space import LEARNING_RATE, Space, log_uniform, uniform
@@ -57,8 +56,8 @@ class MacridVae(Trained):
         self.encoder = Dense(catalogue, settings.latent, 2 * settings.latent)
         self.ranker = Ranker(catalogue)
 
-    def scratch(self, rows: int) -> Scratch:
-        return Scratch((self.settings.concepts + 3) * rows * self.catalogue.items)
+    def scratch_values(self, rows: int) -> int:
+        return (self.settings.concepts + 3) * rows * self.catalogue.items
 
     def phases(self) -> list[Phase]:
         network = nn.ModuleList([self.items, self.bag, self.prototypes, self.encoder])

@@ -9,7 +9,6 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
 from dist_iova.config import ModelSettings, OptimizerSettings
-from dist_iova.models.abilities import Scratch
 from dist_iova.models.base import Activations, Metrics, Phase, Trained
 from dist_iova.models.layers import Dense
 from dist_iova.models.search_space import LEARNING_RATE, Space, log_uniform, uniform
@@ -56,9 +55,9 @@ class NeuMf(Trained):
             self.network.extend([nn.ReLU(inplace=True), Dense(catalogue, fan_in, fan_out)])
         self.ranker = Ranker(catalogue)
 
-    def scratch(self, rows: int) -> Scratch:
+    def scratch_values(self, rows: int) -> int:
         pairs = rows * self.catalogue.events // self.catalogue.users * (1 + self.settings.negatives)
-        return Scratch(4 * pairs * sum(self.settings.layers))
+        return 4 * pairs * sum(self.settings.layers)
 
     def phases(self) -> list[Phase]:
         return [Phase("factors", self, self.classification, self.settings.optimizer)]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dist_iova.config import Auto, ModelSettings, Statistics, TrainingDefaults
 from dist_iova.errors import DistIovaError
-from dist_iova.models.abilities import Scratch, TrainingRows
+from dist_iova.models.abilities import TrainingRows
 from dist_iova.models.base import Solved
 from dist_iova.models.neighbourhood.knn import TIE_BREAK
 from dist_iova.models.search_space import Space, log_uniform
@@ -37,8 +37,8 @@ class Ease(Solved):
         self.weight, self.ranker = Table(catalogue, aligned(catalogue.items)), Ranker(catalogue)
         self._gram: Tensor | None = None
 
-    def scratch(self, rows: int) -> Scratch:
-        return Scratch(4 * self.catalogue.items**2)  # the Gram matrix, its factor, and its inverse in parts and whole
+    def scratch_values(self, rows: int) -> int:
+        return 4 * self.catalogue.items**2  # the Gram matrix, its factor, and its inverse in parts and whole
 
     def rounds(self, validated: bool) -> int:
         return _CANDIDATES if validated and self.settings.penalty == "auto" else 1

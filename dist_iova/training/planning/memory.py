@@ -6,7 +6,7 @@ from torch import nn
 from dist_iova import models
 from dist_iova.config import Config
 from dist_iova.errors import InputError
-from dist_iova.models.abilities import NeedsScratch, Scratch
+from dist_iova.models.abilities import NeedsScratch
 from dist_iova.models.base import Model, Trained
 from dist_iova.ops.fast import KEPT_LOGIT_BYTES
 from dist_iova.ops.layers import Catalogue, Head, Table
@@ -53,8 +53,8 @@ class Planner:
         items, weights = self._held(layout, workers), self.weight_bytes(layout, workers)
         share = -(-self._batch // workers)
         rows = self._batch if layout == "items" else share
-        scratch = model.scratch(rows) if isinstance(model, NeedsScratch) else Scratch()
-        needs = _RUNTIME_BYTES[train.device] + weights + 4 * (scratch.device + scratch.host * (train.device == "cpu"))
+        scratch = model.scratch_values(rows) if isinstance(model, NeedsScratch) else 0
+        needs = _RUNTIME_BYTES[train.device] + weights + 4 * scratch
         needs += weights * (weights <= COPY_LIMIT_BYTES)  # the best so far
         if not isinstance(model, Trained):
             return needs + _BYTES_AN_EVENT * self._summary.train

@@ -12,7 +12,13 @@ from dist_iova.storage.files import Location, locate
 from dist_iova.store.folder import Store
 from dist_iova.training.planning.resolve import resolve_for_data
 
-_CHOSEN_ANEW = "train.device", "train.kernels", "train.stream", "parallel.layout"  # they belong to the machines
+_CHOSEN_ANEW = (
+    "train.device",
+    "train.kernels",
+    "train.stream",
+    "train.cuda_graphs",
+    "parallel.layout",
+)  # they belong to the machines
 _FREE = *_CHOSEN_ANEW, "train.epochs", "train.patience", "parallel.", "checkpoint.", "tracking."
 
 
