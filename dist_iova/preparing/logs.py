@@ -53,7 +53,8 @@ def read_log(sources: Any, chooser: ColumnChooser, *, ranked: bool = False) -> L
                 pair = batch.user.astype(np.int64) << 32 | batch.item
                 returns = _return_times(batch, pair, chooser.settings.min_rating)
                 stands = batch.liked if returns is None else batch.liked & (returns == np.inf)
-                liked, returned = liked + int(stands.sum()), returned + int(batch.liked.sum() - stands.sum())
+                liked += int(np.count_nonzero(stands))
+                returned += int(np.count_nonzero(batch.liked & ~stands))
                 _add_pairs(pairs, batch, pair, stands, ranked)
                 if not stands.all():
                     firsts = _firsts(pair)
@@ -149,7 +150,7 @@ def _spooling() -> Iterator[list[_Spool]]:
 
 
 def _firsts(pair: NDArray[np.int64]) -> NDArray[np.int64]:
-    return np.flatnonzero(np.diff(pair, prepend=-1))
+    return np.flatnonzero(np.append(True, pair[1:] != pair[:-1])[: len(pair)])
 
 
 def _seconds(nanoseconds: NDArray[np.int64]) -> NDArray[np.float64]:
@@ -183,9 +184,10 @@ def _add_pairs(spool: _Spool, batch: EventBatch, pair: NDArray[np.int64], stands
     ranks = None
     if ranked and batch.time is not None:
         ranks = np.minimum.reduceat(np.unique(batch.time[rows], return_inverse=True)[1], firsts).astype(np.int32)
+    merged = rows[firsts]
     spool.add(
-        batch.user[rows[firsts]],
-        indices=batch.item[rows[firsts]],
+        batch.user[merged],
+        indices=batch.item[merged],
         ratings=None if batch.rating is None else np.fmax.reduceat(batch.rating[rows], firsts),
         weights=weights.astype(np.float32),
         ranks=ranks,

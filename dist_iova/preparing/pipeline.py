@@ -49,8 +49,9 @@ def prepare_store(
     earlier: Any = None,
 ) -> Store:
     before = None if continues is None else Store.open(continues)
-    options = _settled(options, test is not None, before)
-    timed = True if options.split in ("temporal", "next-period") else None
+    # Where next-period is implied, a row with no time fares as it did under `auto` on an earlier night.
+    asked, options = options.split, _settled(options, test is not None, before)
+    timed = True if options.split == "temporal" or asked == "next-period" else None
     whole = read_log(sources, ColumnChooser(options, earlier or {}, timed=timed), ranked=options.split == "temporal")
     periods = _periods(whole, options, test is not None, before)
     kind = "next-period" if periods else "per-user" if options.split == "auto" else options.split
@@ -130,8 +131,12 @@ def _settled(options: PrepareOptions, tested: bool, before: Store | None) -> Pre
 
 def _periods(log: Log, options: PrepareOptions, tested: bool, before: Store | None) -> Periods | None:
     """The cuts, if the split is to be next-period. No filter has been applied, for it would look past them."""
-    if options.split not in ("auto", "next-period") or log.events is None or not log.matrix.nnz:
+    if options.split not in ("auto", "next-period") or not log.matrix.nnz:
         return None
+    if log.events is None:
+        if options.split == "auto":
+            return None
+        raise InputError("The log has no times, so it cannot be split next-period. Give --time, or --split per-user.")
     rules = Periods(
         validation=0, test=0, end=0, window=options.window, min_user=options.min_user, min_item=options.min_item
     )

@@ -198,6 +198,12 @@ def test_night_after_night_nothing_that_was_trained_on_is_held_out(tmp_path):
     assert wider.summary.periods.validation == store.summary.periods.validation
 
 
+def test_a_log_that_has_lost_its_times_does_not_continue_a_store_with_periods(log, tmp_path):
+    before = dist_iova.prepare(log, tmp_path / "before")
+    with pytest.raises(dist_iova.InputError, match="has no times"):
+        dist_iova.prepare(log.drop_columns("time"), tmp_path / "today", continues=before)
+
+
 def test_auto_follows_an_earlier_store_that_is_split_by_user(log, tmp_path):
     before = dist_iova.prepare(log[:3500], tmp_path / "before", split="per-user")
     store = dist_iova.prepare(log, tmp_path / "today", continues=before)

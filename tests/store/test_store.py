@@ -23,7 +23,8 @@ RATED = pa.table(
 
 def rows(matrix, users, items):
     bounds = matrix.bounds(np.arange(matrix.users))
-    return {user.as_py(): items.take(matrix.indices[at[0] : at[-1]]).to_pylist() for user, at in zip(users, bounds)}  # noqa: B905
+    found = (items.take(matrix.indices[at[0] : at[-1]]).to_pylist() for at in bounds)
+    return dict(zip(users.to_pylist(), found, strict=True))
 
 
 def test_low_ratings_are_kept_apart_and_repeats_are_counted(tmp_path):
@@ -94,10 +95,10 @@ def test_batches_carry_events_and_weights_if_asked(stream, tmp_path, monkeypatch
     batches = np.array_split(np.random.default_rng(0).permutation(matrix.users), 20)
     blocks = loader.BatchLoader(matrix, torch.device("cpu"), stream, events=True).blocks(batches)
     for users, block in zip(batches, blocks, strict=True):
-        wanted = matrix.take(users[1:])
-        for found, table in ((block.take(slice(1, None)), wanted), (block.take(slice(1, None)).events, wanted.events)):
-            places = found.rows(EVERYTHING).places()[1]
-            assert found.bounds.diff().flatten().tolist() == np.diff(table.offsets).tolist()
+        wanted, given = matrix.take(users[1:]), block.rows(EVERYTHING).take(slice(1, None)).as_cold_users()
+        for found, table in ((given, wanted), (given.events, wanted.events)):
+            places = found.places()[1]
+            assert found.lengths.tolist() == table.lengths(EVERYTHING).tolist()
             for name, column in table.columns.items():
                 assert getattr(found, "items" if name == "indices" else name)[places].tolist() == column.tolist()
     plain = next(loader.BatchLoader(matrix, torch.device("cpu"), stream).blocks(batches))
