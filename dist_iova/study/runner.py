@@ -79,7 +79,7 @@ class Task:
         if not run.finished:
             raise DistIovaError("Training was stopped.")
         device = local_device(run.config.train.device)
-        means, users = score_test_users(run.load_model(Group(device)), self.store, device)
+        means, users = score_test_users(run.load_model(Group(device)), run.as_trained(self.store), device)
         with staged(self.folder.users) as draft:
             pq.write_table(users, draft)
         self.folder.write(Result(best_epoch=run.best_epoch, test=means))

@@ -189,12 +189,16 @@ def test_a_released_study_is_run_again_and_its_results_can_still_be_reported(tmp
     assert "0.3859" in dist_iova.report(kept, tmp_path / "report").read_text(encoding="utf-8")
 
 
-def test_a_study_that_names_no_split_splits_a_log_with_times_per_user(plan, tmp_path):
+@pytest.mark.parametrize(("options", "split"), [({}, "per-user"), ({"split": "next-period"}, "next-period")])
+def test_a_log_with_times_is_split_per_user_unless_asked_and_scored_as_evaluate_does(options, split, plan, tmp_path):
     _, *rows = (tmp_path / "log.csv").read_text().splitlines()
-    timed = (f"{row},{1_700_000_000 + 3600 * (7 * place % len(rows))}\n" for place, row in enumerate(rows))
+    timed = (f"{row},{1_700_000_000 + 3600 * (place * 7919 % len(rows))}\n" for place, row in enumerate(rows))
     (tmp_path / "log.csv").write_text("user,item,timestamp\n" + "".join(timed))
-    compare(plan(POP), tmp_path / "out")
-    assert json.loads((tmp_path / "out/study.json").read_text())["data"]["d"]["summary"]["split"] == "per-user"
+    study = plan(EASE | {"tune": {"trials": 2}}, data={"d": {"log": "log.csv", "prepare": options}})
+    (row,) = compare(study, tmp_path / "out")["scores"]
+    assert json.loads((tmp_path / "out/study.json").read_text())["data"]["d"]["summary"]["split"] == split
+    assert row["ndcg@10"]["mean"] == pytest.approx(dist_iova.evaluate(row["runs"][0])["ndcg@10"])
+    assert dist_iova.report(tmp_path / "out", tmp_path / "report").is_file()
 
 
 def test_a_relative_output_is_refused_in_a_ray_job(plan, store, run, tmp_path, monkeypatch):
