@@ -19,7 +19,7 @@ from dist_iova.study.tuning import Search
 from dist_iova.typed_yaml import checked
 
 NO_RANDOMNESS = "pop", "item-knn", "user-knn", "ease"
-_OF_THE_MACHINE = {"device", "kernels", "stream"}
+_OF_THE_MACHINE = {"device", "kernels", "stream", "cuda_graphs"}
 
 Name = Annotated[str, Field(pattern=r"^\w[\w.-]{0,79}$")]
 Metric = Annotated[str, Field(pattern=rf"^({'|'.join(USER_METRICS)})@({'|'.join(map(str, CUTOFFS))})$")]

@@ -25,6 +25,7 @@ from dist_iova.runs.folder import RunFolder
 from dist_iova.storage.output import reserve_output
 from dist_iova.study.api import compare
 from dist_iova.study.tables import TEXT, Table
+from dist_iova.tools.demo import run_demo
 from helpers import ROOT, isolated
 
 QUICK = {"train.epochs": 2, "train.batch_size": 60, "model.latent": 8, "model.discriminator_layers": [8]}
@@ -104,9 +105,10 @@ def test_a_released_studys_report_has_its_trials(tmp_path, monkeypatch):
     assert "Failed or not run" not in sections_of(tmp_path / "report/index.html")
 
 
-def test_a_second_report_to_one_folder_is_refused(home, tmp_path):
+@pytest.mark.parametrize("command", ["report", "demo"])
+def test_a_second_command_to_one_folder_is_refused(command, run, tmp_path):
     with reserve_output(tmp_path / "out", folder=True), pytest.raises(dist_iova.InputError, match="another process"):
-        report(home / "study", tmp_path / "out")
+        report(run, tmp_path / "out") if command == "report" else run_demo(tmp_path / "out")
 
 
 def test_labels_stay_text_in_the_charts(home):
