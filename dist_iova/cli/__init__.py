@@ -9,6 +9,7 @@ from pathlib import Path
 import typer
 
 from dist_iova.cli import machine, nightly, preparing, serving, study, training
+from dist_iova.cluster.signals import interrupts_reraised
 from dist_iova.errors import DistIovaError
 
 app = typer.Typer(
@@ -30,7 +31,10 @@ def main() -> None:
     # So that a scheduler's SIGTERM, like Ctrl-C, removes partial output.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
-        app(prog_name="dist-iova")
+        with interrupts_reraised():
+            app(prog_name="dist-iova")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
     except (DistIovaError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_code if isinstance(error, DistIovaError) else 1)

@@ -1,11 +1,13 @@
-"""Lets a job save before SIGTERM or Ctrl-C takes effect."""
+"""SIGTERM and Ctrl-C: lets a job save before they take effect, and keeps libraries from turning them into errors."""
 
 import logging
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 log = logging.getLogger(__name__)
 
@@ -18,20 +20,43 @@ class Stop:
 
 
 @contextmanager
-def handlers_kept() -> Iterator[None]:
-    """Undo what the block does to the handlers. Only the main thread has any."""
+def handlers_kept() -> Iterator[dict[signal.Signals, Any]]:
+    """Yields the handlers, and undoes what the block does to them. Only the main thread has any."""
     on_main_thread = threading.current_thread() is threading.main_thread()
     before = {number: signal.getsignal(number) for number in _STOPPING if on_main_thread}
     try:
-        yield
+        yield before
     finally:
         for number, handler in before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
 @contextmanager
+def interrupts_reraised() -> Iterator[None]:
+    """Raises what a signal's handler has raised, even if the block caught it. DuckDB raises its own error instead."""
+    raised: list[BaseException] = []
+
+    def handle(handler: Callable[..., object], *arguments: object) -> None:
+        try:
+            handler(*arguments)
+        except BaseException as interrupt:
+            raised.append(interrupt)
+            raise
+
+    try:
+        with handlers_kept() as handlers:
+            for number, handler in handlers.items():
+                if callable(handler):
+                    signal.signal(number, partial(handle, handler))
+            yield
+    finally:
+        if raised:
+            raise raised[0] from None
+
+
+@contextmanager
 def signals_put_off() -> Iterator[Stop]:
-    """The program's own handler gets the signal once the block has ended. A second Ctrl-C does not wait."""
+    """Defers a signal to the program's own handler until the block has ended. A second Ctrl-C does not wait."""
     stop = Stop()
 
     def note(number: int, frame: object) -> None:
@@ -40,9 +65,9 @@ def signals_put_off() -> Iterator[Stop]:
         stop.number = number
 
     try:
-        with handlers_kept():
-            for number in _STOPPING if threading.current_thread() is threading.main_thread() else ():
-                if signal.getsignal(number) != signal.SIG_IGN:
+        with handlers_kept() as handlers:
+            for number, handler in handlers.items():
+                if handler != signal.SIG_IGN:
                     signal.signal(number, note)
             yield stop
     except Exception as error:

@@ -8,17 +8,18 @@ import psutil
 import torch
 
 from dist_iova.parallel.group import Group
+from dist_iova.parallel.resources import free_memory
 
 GIB = 2**30
-_CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def capacity(device: torch.device, workers_here: int) -> int:
-    """A worker's GPU memory, or its part of the machine's or the container's."""
-    if device.type == "cuda":
+    """The bytes that a worker could hold, on its GPU or on the host, beside what other programs are using."""
+    if device.type != "cuda":
+        return free_memory(workers_here)
+    if device.index is None:  # asking what is free would leave a CUDA context on a GPU that is some worker's
         return torch.cuda.get_device_properties(device).total_memory
-    limits = [path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists()]
-    return min([psutil.virtual_memory().total, *map(int, filter(str.isdigit, limits))]) // workers_here
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
 
 
 def least_capacity(group: Group) -> int:
@@ -27,7 +28,7 @@ def least_capacity(group: Group) -> int:
 
 
 def peak(device: torch.device) -> int:
-    """Of the GPU's tensors, or resident in this process."""
+    """The most bytes held so far: in the GPU's tensors, or resident in this process."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     # getrusage would include the peak of the process that started this one.

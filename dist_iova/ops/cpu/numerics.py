@@ -1,20 +1,52 @@
 """Compilation options and scalar helpers shared by the CPU kernels."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
 import numba
 import numpy as np
 import torch
+from numba.core import event
 from numba.extending import overload
 from numpy.typing import NDArray
 from torch import Tensor
 
+log = logging.getLogger(__name__)
+
 Array = NDArray[Any]
 f32 = np.float32
 
+
+def _can_cache() -> bool:
+    """Whether Numba finds a folder to write to: NUMBA_CACHE_DIR, the package's, or one in the user's home."""
+    try:
+        numba.njit(cache=True)(_can_cache)
+    except RuntimeError:
+        return False
+    return True
+
+
+class _CompilationNotice(event.Listener):
+    """Says once why nothing seems to happen. Loading from the cache is no event."""
+
+    said = False
+
+    def on_start(self, compilation: event.Event) -> None:
+        if not self.said and compilation.data["dispatcher"].py_func.__module__.startswith(__package__):
+            self.said = True
+            later = "Later runs reuse them" if _CACHE else "To keep them, set NUMBA_CACHE_DIR to a writable folder"
+            log.info("Compiling the CPU kernels, which can take half a minute. %s.", later)
+
+    def on_end(self, compilation: event.Event) -> None:
+        pass
+
+
+_CACHE = _can_cache()
+event.register("numba:compile", _CompilationNotice())
+
 # Sums may be reordered, so that they vectorise. Infinities and NaNs keep their meaning.
-_OPTIONS = {"fastmath": {"reassoc", "contract", "arcp"}, "error_model": "numpy", "cache": True}
+_OPTIONS = {"fastmath": {"reassoc", "contract", "arcp"}, "error_model": "numpy", "cache": _CACHE}
 kernel = numba.njit(parallel=True, nogil=True, **_OPTIONS)
 helper = numba.njit(forceinline=True, **_OPTIONS)
 
@@ -63,7 +95,7 @@ def add_scaled(target: Array, source: Array, factor: f32) -> None:
         target[column] += factor * source[column]
 
 
-@numba.njit(forceinline=True, fastmath={"contract"}, cache=True)
+@numba.njit(forceinline=True, fastmath={"contract"}, cache=_CACHE)
 def exp_negative(x: Any) -> Any:
     """eˣ for x ≤ 0 to float32 accuracy, as arithmetic that vectorises (a call to libm does not).
 
