@@ -1,4 +1,4 @@
-# An on-demand head and 4 to 8 spot GPU workers on AWS, for `ray up`. Replace REGISTRY; docs/launching.md has the roles.
+# An on-demand head and up to 8 spot GPU workers on AWS, for `ray up`. Replace REGISTRY; docs/launching.md has the roles.
 cluster_name: dist-iova
 auth_mode: token
 max_workers: 8
@@ -22,7 +22,7 @@ docker:
 head_node_type: head
 available_node_types:
   head:
-    resources: { CPU: 0 } # so that a job sent before the GPUs join is refused, not trained on the head
+    resources: { CPU: 0 } # keeps workers off the head
     node_config:
       InstanceType: m6i.xlarge
       IamInstanceProfile: { Name: dist-iova-head }
@@ -33,7 +33,7 @@ available_node_types:
         - DeviceName: /dev/sda1
           Ebs: { VolumeSize: 200, VolumeType: gp3, Encrypted: true }
   gpu:
-    min_workers: 4 # a job refuses fewer than the lower bound of its --workers
+    min_workers: 0 # a job asks for what it needs
     max_workers: 8
     resources: { CPU: 8, GPU: 1 }
     node_config:

@@ -16,6 +16,8 @@ spec:
     authOptions:
       mode: token
     enableInTreeAutoscaling: true
+    autoscalerOptions:
+      version: v2
     headGroupSpec:
       rayStartParams:
         num-cpus: "0" # keeps workers off the head
@@ -32,7 +34,7 @@ spec:
                 limits: { cpu: "2", memory: 8Gi }
     workerGroupSpecs:
       - groupName: gpu
-        # KubeRay submits once these are ready, and the job refuses fewer than the lower bound of --workers.
+        # These start beside the head. The job asks for the rest.
         replicas: 4
         minReplicas: 4
         maxReplicas: 8

@@ -1,33 +1,25 @@
-"""The starting process's side of a job on Ray: finds a cluster, relays events, and waits for nothing for ever."""
+"""The starting process's side of a job on Ray: relays events and signals, and waits for nothing for ever."""
 
 import logging
-import os
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
-from unittest.mock import patch
 
-import torch
-
-from dist_iova.cluster.launch import Job, T, on_this_machine
-from dist_iova.cluster.private import private_cluster
+from dist_iova.cluster.connect import POLL_SECONDS, cluster_for, longest_wait
 from dist_iova.cluster.ray_train import Coordinator
-from dist_iova.cluster.signals import handlers_kept
-from dist_iova.cluster.workers import Placement, Workers, place
+from dist_iova.cluster.workers import Workers
 from dist_iova.config import ParallelSettings
 from dist_iova.errors import DistIovaError
+from dist_iova.parallel.group import Group
 from dist_iova.training.events import Link
 
-_POLL_SECONDS = 0.5
-_LEAST_START_SECONDS = 120
-_SILENCE_BEFORE_STOPPING = 60  # a worker that is saving may be slow to answer
-_SETTINGS = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}  # else `uv run` makes Ray upload the folder and build an environment
+type Job[T] = Callable[[Group, Link], T]
+
+_LOST_SECONDS = 60  # without a heartbeat
 
 
-def run_on_ray(job: Job[T], workers: Workers, device: str, link: Link, limits: ParallelSettings) -> T:
-    with cluster_for(workers, device) as placement:
+def run_on_ray[T](job: Job[T], workers: Workers, device: str, link: Link, limits: ParallelSettings) -> T:
+    with cluster_for(workers, device, limits, link.stop_signal) as placement:
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -36,7 +28,7 @@ def run_on_ray(job: Job[T], workers: Workers, device: str, link: Link, limits: P
         try:
             # As bytes, so that only the workers import what the job needs.
             outcome = coordinator.fit.remote(coordinator, ray.cloudpickle.dumps(job), placement, limits)
-            result: T = _relay(coordinator, outcome, link, max(2 * limits.timeout_seconds, _LEAST_START_SECONDS))
+            result: T = _relay(coordinator, outcome, link, Watchdog(longest_wait(limits)))
         except ray.exceptions.RayActorError as error:
             raise DistIovaError(f"The Ray cluster was lost: {str(error).splitlines()[-1]}") from None
         finally:
@@ -46,45 +38,45 @@ def run_on_ray(job: Job[T], workers: Workers, device: str, link: Link, limits: P
     return result
 
 
-def _relay(coordinator: Any, outcome: Any, link: Link, patience: float) -> Any:
-    import ray
+class Watchdog:
+    """Ends a job whose workers are stuck, or one that is asked to stop while it has none to save a checkpoint."""
 
-    last_heard, ever_heard, news, ended = time.monotonic(), False, None, False
-    while True:
-        if news is None:
-            ended = bool(ray.wait([outcome], timeout=_POLL_SECONDS)[0])
-            news = coordinator.collect.remote(link.stop_signal())
-        if ray.wait([news], timeout=_POLL_SECONDS)[0]:
-            (events, heard), news = ray.get(news), None
-            for event in events:
-                link.report(event)
-            if ended:
-                return ray.get(outcome)
-            if heard:
-                last_heard, ever_heard = time.monotonic(), True
-        silence = time.monotonic() - last_heard
-        if link.stop_signal() and (not ever_heard or silence > _SILENCE_BEFORE_STOPPING):
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._last_alive, self._last_busy = seconds, -float("inf"), time.monotonic()
+
+    def note(self, heartbeats: set[bool]) -> None:
+        """Each heartbeat says whether its worker was busy. One that waits for an upload is alive but not busy."""
+        if heartbeats:
+            self._last_alive = time.monotonic()
+        if any(heartbeats):
+            self._last_busy = time.monotonic()
+
+    def check(self, stop_signal: int) -> None:
+        if stop_signal and time.monotonic() - self._last_alive > _LOST_SECONDS:
             raise DistIovaError("Stopped while no worker was running.")
-        if silence > patience:
+        if time.monotonic() - self._last_busy > self._seconds:
             raise DistIovaError(
-                f"No worker has done anything for {patience:.0f} s: Ray has no room for them, or they are stuck. "
+                f"No worker has done anything for {self._seconds:.0f} s: Ray has no room for them, or they are stuck. "
                 "Add nodes, lower --workers, check the storage, or raise parallel.timeout_seconds."
             )
 
 
-@contextmanager
-def cluster_for(workers: Workers, device: str) -> Iterator[Placement]:
-    with patch.dict(os.environ, _SETTINGS | dict(os.environ)), ExitStack() as stack:
-        with handlers_kept():  # ray.init takes SIGTERM for itself
-            if local := on_this_machine(workers, device):
-                count, device = local
-                cpus = max(1, torch.get_num_threads() // count)
-                scratch = stack.enter_context(private_cluster(cpus * count, count if device == "cuda" else 0))
-                placement = Placement(Workers(count, count), device, cpus, scratch, Path.home())
-            else:
-                import ray
+def _relay(coordinator: Any, outcome: Any, link: Link, watchdog: Watchdog) -> Any:
+    import ray
 
-                if not ray.is_initialized():
-                    stack.enter_context(ray.init(logging_level=logging.ERROR, log_to_driver=False))
-                placement = place([node["Resources"] for node in ray.nodes() if node["Alive"]], workers, device)
-        yield placement
+    poll, ended = None, False
+    while True:
+        if poll is None:
+            ended = bool(ray.wait([outcome], timeout=POLL_SECONDS)[0])
+            poll = coordinator.collect.remote(link.stop_signal())
+        if ray.wait([poll], timeout=POLL_SECONDS)[0]:
+            (events, heartbeats), poll = ray.get(poll), None
+            for event in events:
+                if not isinstance(event, logging.LogRecord):
+                    link.report(event)
+                elif logging.getLogger(event.name).isEnabledFor(event.levelno):
+                    logging.getLogger(event.name).handle(event)
+            if ended:
+                return ray.get(outcome)
+            watchdog.note(heartbeats)
+        watchdog.check(link.stop_signal())

@@ -2,22 +2,19 @@
 
 import atexit
 import os
-import sys
-from collections.abc import Callable
 from datetime import timedelta
-from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
-from dist_iova.cluster.workers import Count, Workers
+from dist_iova.cluster.driver import Job, run_on_ray
+from dist_iova.cluster.workers import Count, Workers, in_this_process, local_device_type, on_this_machine
 from dist_iova.config import ParallelSettings
 from dist_iova.errors import InputError
-from dist_iova.parallel.group import Group, choose_device, current_device
+from dist_iova.parallel.group import Group, current_device
 from dist_iova.training.events import Link
 
-T = TypeVar("T")
-Job = Callable[[Group, Link], T]
+__all__ = ["is_follower", "local_device", "on_this_machine", "run"]
 
 _UNLINKED, _DEFAULTS = Link(), ParallelSettings()
 
@@ -29,38 +26,25 @@ def run[T](job: Job[T], workers: Count, device: str, link: Link = _UNLINKED, lim
         raise InputError(f"--device is {device!r}. Give auto, cpu or cuda.")
     if dist.is_torchelastic_launched():
         return _run_as_rank(job, wanted, device, link, limits)
-    if wanted.most == 1:
+    if in_this_process(wanted):
         return job(Group(local_device(device)), link)
-    from dist_iova.cluster.driver import run_on_ray
-
     return run_on_ray(job, wanted, device, link, limits)
 
 
 def local_device(wanted: str) -> torch.device:
-    return current_device(choose_device(wanted, torch.cuda.device_count(), 1))
+    return current_device(local_device_type(wanted, 1))
 
 
 def is_follower() -> bool:
-    """Under torchrun every rank runs the whole command, but only the first does what must be done once."""
+    """Whether this is one of torchrun's later ranks, which run the whole command but skip what is done once."""
     return dist.is_torchelastic_launched() and os.environ["RANK"] != "0"
-
-
-def on_this_machine(workers: Count, device: str) -> tuple[int, str] | None:
-    """The number of workers and their device, if they will run on a private cluster."""
-    wanted = Workers.parse(workers)
-    connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
-    if wanted.most == 1 or connected or os.environ.get("RAY_ADDRESS") or dist.is_torchelastic_launched():
-        return None
-    device = choose_device(device, torch.cuda.device_count(), wanted.least)
-    room = torch.cuda.device_count() if device == "cuda" else torch.get_num_threads()
-    return min(max(room, wanted.least), wanted.most), device
 
 
 def _run_as_rank[T](job: Job[T], workers: Workers, device: str, link: Link, limits: ParallelSettings) -> T:
     size = int(os.environ["WORLD_SIZE"])
     if workers.most > 1 and not workers.least <= size <= workers.most:
         raise InputError(f"--workers is {workers.least}, but torchrun started {size}. Leave --workers out.")
-    device = choose_device(device, torch.cuda.device_count(), int(os.environ["LOCAL_WORLD_SIZE"]))
+    device = local_device_type(device, int(os.environ["LOCAL_WORLD_SIZE"]))
     if device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     if not dist.is_initialized():

@@ -1,7 +1,9 @@
 """The cluster's side of a job on Ray: the actor that runs Ray Train, and what each worker does around the job."""
 
+import logging
 import os
 import pickle
+import re
 import socket
 import tempfile
 import threading
@@ -12,6 +14,8 @@ from collections import deque
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
+from logging.handlers import QueueHandler
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -23,8 +27,9 @@ from dist_iova.errors import DistIovaError
 from dist_iova.parallel.group import Group
 from dist_iova.training.events import Link, Notice
 
-BEAT_SECONDS = 0.5
+HEARTBEAT_SECONDS = 0.5
 RESIZE_SECONDS = 60.0  # how often an elastic job looks for more room
+_LOST_PEER = re.compile("gloo|nccl|operation timed out", re.IGNORECASE)
 _SETTINGS = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "1",
     # Just after a node is lost, Ray Train still counts on it, and finds a smaller size only when this try times out.
@@ -33,9 +38,11 @@ _SETTINGS = {
 
 
 class Coordinator:
+    """The actor that runs Ray Train, and passes messages between the driver and the workers."""
+
     def __init__(self) -> None:
         self._events = deque[Any]()
-        self._stop_signal, self._heard = 0, False
+        self._stop_signal, self._heartbeats = 0, set[bool]()
         self._failure: DistIovaError | None = None
 
     def fail(self, error: DistIovaError) -> None:
@@ -47,14 +54,14 @@ class Coordinator:
     def post(self, event: Any) -> None:
         self._events.append(event)
 
-    def beat(self, working: bool) -> int:
-        self._heard |= working
+    def heartbeat(self, busy: bool) -> int:
+        self._heartbeats.add(busy)
         return self._stop_signal
 
-    def collect(self, stop_signal: int) -> tuple[list[Any], bool]:
-        """The events since the last call, and whether a worker has been at work."""
-        self._stop_signal, heard, self._heard = stop_signal, self._heard, False
-        return [self._events.popleft() for _ in range(len(self._events))], heard
+    def collect(self, stop_signal: int) -> tuple[list[Any], set[bool]]:
+        """The events and the heartbeats since the last call."""
+        self._stop_signal, heartbeats, self._heartbeats = stop_signal, self._heartbeats, set()
+        return [self._events.popleft() for _ in range(len(self._events))], heartbeats
 
     def fit(self, handle: Any, job: bytes, placement: Placement, limits: ParallelSettings) -> Any:
         """The leader's result, or a DistIovaError."""
@@ -105,9 +112,7 @@ def _no_retry_after_failure(coordinator: Any) -> Any:
 def _work(coordinator: Any, job: bytes, placement: Placement) -> Any:
     import ray
 
-    torch.set_num_threads(placement.cpus)
-    if placement.home:
-        os.environ["HOME"] = str(placement.home)
+    placement.set_up_worker()
     group, stop_signal = Group.current(placement.device), 0
 
     # A job that is stuck, as on a stale mount, uses no processor time.
@@ -116,18 +121,21 @@ def _work(coordinator: Any, job: bytes, placement: Placement) -> Any:
         partial(time.clock_gettime, time.pthread_getcpuclockid(threading.get_ident())) if on_linux else time.monotonic
     )
 
-    def keep_in_touch() -> None:
+    def send_heartbeats() -> None:
         nonlocal stop_signal
         used = 0.0
         while True:
             before, used = used, job_seconds()
-            stop_signal = ray.get(coordinator.beat.remote(used > before))
-            time.sleep(BEAT_SECONDS)
+            stop_signal = ray.get(coordinator.heartbeat.remote(used > before))
+            time.sleep(HEARTBEAT_SECONDS)
 
     def post(event: Any) -> None:
         ray.get(coordinator.post.remote(event))
 
-    threading.Thread(target=keep_in_touch, daemon=True).start()
+    threading.Thread(target=send_heartbeats, daemon=True).start()
+    if group.is_leader:
+        logging.getLogger("dist_iova").addHandler(QueueHandler(SimpleNamespace(put_nowait=post)))
+        logging.getLogger("dist_iova").setLevel(logging.INFO)
     link = Link(stop_signal=lambda: stop_signal)
     connected = placement.device == "cpu"  # NCCL connects on first use, and a failure there would only repeat
     try:
@@ -141,8 +149,8 @@ def _work(coordinator: Any, job: bytes, placement: Placement) -> Any:
 
 
 def is_lost_peer(error: Exception) -> bool:
-    """gloo raises a plain RuntimeError when a peer has gone or is too late."""
-    return isinstance(error, dist.DistError) or (type(error) is RuntimeError and "gloo" in str(error))
+    """Whether a peer has gone or is too late, for which gloo and NCCL may raise a plain RuntimeError."""
+    return isinstance(error, dist.DistError) or (type(error) is RuntimeError and bool(_LOST_PEER.search(str(error))))
 
 
 def _for_the_driver(error: Exception, rank: int) -> DistIovaError:

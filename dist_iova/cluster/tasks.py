@@ -1,14 +1,13 @@
 """Runs tasks that have nothing to do with each other, each on one worker."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
-import torch
-
-from dist_iova.cluster.workers import Placement, Workers
+from dist_iova.cluster.connect import cluster_for
+from dist_iova.cluster.workers import Placement, Workers, in_this_process
+from dist_iova.config import ParallelSettings
 from dist_iova.errors import DistIovaError
 
 Tasks = Sequence[Callable[[], Any]]
@@ -19,16 +18,14 @@ _RETRIES = 2
 
 @contextmanager
 def task_pool(workers: Workers, device: str) -> Iterator[Callable[[Tasks], Outcomes]]:
-    """Yields a function that runs tasks, and gives each one's place and result as it ends.
+    """Yields a function that runs tasks, and gives each one's index and result as it ends.
 
     A task that keeps losing its worker has a DistIovaError as its result.
     """
-    if workers.most == 1:
+    if in_this_process(workers):
         yield lambda tasks: enumerate(task() for task in tasks)
         return
-    from dist_iova.cluster.driver import cluster_for
-
-    with cluster_for(workers, device) as placement:
+    with cluster_for(workers, device, ParallelSettings()) as placement:
         yield lambda tasks: _on_ray(tasks, placement)
 
 
@@ -41,8 +38,8 @@ def _on_ray(tasks: Tasks, placement: Placement) -> Outcomes:
     waiting, running = enumerate(tasks), dict[Any, int]()
     try:
         while True:
-            for place, task in islice(waiting, placement.workers.most - len(running)):
-                running[remote.remote(task, placement)] = place
+            for index, task in islice(waiting, placement.workers.most - len(running)):
+                running[remote.remote(task, placement)] = index
             if not running:
                 return
             for ended in ray.wait(list(running), timeout=1)[0]:  # a wait with no end would not see a signal
@@ -59,7 +56,5 @@ def _on_ray(tasks: Tasks, placement: Placement) -> Outcomes:
 
 
 def _work(task: Callable[[], Any], placement: Placement) -> Any:
-    if placement.home:
-        os.environ["HOME"] = str(placement.home)
-    torch.set_num_threads(placement.cpus)
+    placement.set_up_worker()
     return task()

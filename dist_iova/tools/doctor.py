@@ -31,7 +31,7 @@ _REPEATS = 10
 
 
 def doctor(data: Address | None, out: Address | None, changes: Mapping[str, Any], workers: Count) -> dict[str, Any]:
-    """`problems` is empty when all is well."""
+    """Returns what the workers found. Its `problems` is empty when all is well."""
     config, store = models.configure(changes), None if data is None else Store.open(data).verified()
     settings = config.model_dump()
     with ExitStack() as stack:
@@ -124,11 +124,11 @@ def _time_all_reduce(group: Group) -> dict[str, float]:
         return (time.perf_counter() - start) / _REPEATS
 
     sent = 2 * 4 * _LARGE_MESSAGE * (group.size - 1) / group.size
-    figures = {"latency_us": seconds(1) * 1e6, "gb_per_s": sent / seconds(_LARGE_MESSAGE) / 1e9}
+    speed = {"latency_us": seconds(1) * 1e6, "gb_per_s": sent / seconds(_LARGE_MESSAGE) / 1e9}
     total, wanted = (
         group.all_reduce(torch.tensor(group.rank + 1, device=group.device)).item(),
         sum(range(group.size + 1)),
     )
     if total != wanted:
         raise DistIovaError(f"An all-reduce gave {total} on worker {group.rank}, and should give {wanted}.")
-    return figures
+    return speed

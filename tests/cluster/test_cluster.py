@@ -4,9 +4,9 @@ import json
 import sys
 
 import pytest
+import torch
 
 import dist_iova
-from dist_iova.cluster.workers import Placement, Workers, place
 from dist_iova.runs.folder import RunFolder
 from helpers import ROOT, SMALL, as_words, distance, isolated, loopback_only, weights_of
 
@@ -21,10 +21,10 @@ from dist_iova.training.events import Link
 def listening(group, link):
     tables = "".join(path.read_text() for path in Path("/proc/net").glob("tcp*"))
     link.report([fields[1].partition(":")[0] for fields in map(str.split, tables.splitlines()) if fields[3] == "0A"])
-    group.everyones(0)
+    group.all_gather_object(0)
     if group.rank == 1:
         raise KeyError("a bug on one worker")
-    group.everyones(0)
+    group.all_gather_object(0)
 
 try:
     launch.run(listening, 2, "cpu", Link(lambda addresses: print(*addresses)))
@@ -40,6 +40,36 @@ _STOP_AT_THE_SECOND_EPOCH = """
     until [ "$(cat run/metrics.jsonl 2>/dev/null | wc -l)" -ge 2 ]; do kill -0 $job || exit 1; sleep 0.05; done
     kill -TERM $job; wait $job; echo "exit $?"
 """
+_FAKE_HEAD = "f" * 51 + "00000"
+# The provider is named by its class, because Ray's wheel lacks the defaults that its short name loads.
+_FAKE_CLUSTER = f"""
+cluster_name: fake
+provider:
+  type: external
+  module: ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider
+  head_node_id: {_FAKE_HEAD}
+  disable_node_updaters: true
+max_workers: 1
+head_node_type: ray.head.default
+available_node_types:
+  ray.head.default: {{resources: {{CPU: 0}}, max_workers: 0, node_config: {{}}}}
+  gpu: {{resources: {{CPU: 1, GPU: 1, object_store_memory: 104857600}}, max_workers: 1, node_config: {{}}}}
+auth: {{}}
+file_mounts: {{}}
+cluster_synced_files: []
+setup_commands: []
+head_setup_commands: []
+worker_setup_commands: []
+"""
+_ON_AN_AUTOSCALING_CLUSTER = f"""
+    set -e; mount -t tmpfs none /mnt; export RAY_TMPDIR=/mnt
+    RAY_FAKE_CLUSTER=1 AUTOSCALER_UPDATE_INTERVAL_S=1 RAY_enable_autoscaler_v2=1 RAY_NODE_TYPE_NAME=ray.head.default \\
+        RAY_CLOUD_INSTANCE_ID={_FAKE_HEAD} RAY_OVERRIDE_NODE_ID_FOR_TESTING={_FAKE_HEAD} \\
+        ray start --head --num-cpus 0 --object-store-memory 104857600 --autoscaling-config cluster.yaml >&2
+    RAY_ADDRESS=http://127.0.0.1:8265 "$@"
+    ray list actors >actors
+    RAY_ADDRESS=127.0.0.1:6379 dist-iova doctor --workers 2 train.device=cpu 2>refusal || test $? = 2
+"""
 ENDLESS = SMALL | {"train.epochs": 10**6, "train.patience": 10**6}
 
 
@@ -53,7 +83,9 @@ def test_sigterm_to_the_driver_makes_ray_workers_save(store, tmp_path):
     home = tmp_path / "home"
     home.mkdir()
     command = "dist-iova", "train", store.path, "--out", "run", "--workers", 2, *as_words(ENDLESS)
-    done = isolated("sh", "-c", _STOP_AT_THE_SECOND_EPOCH, "-", *command, cwd=tmp_path, env={"HOME": str(home)})
+    env = {"HOME": str(home), "RAY_ADDRESS": "http://127.0.0.1:9"}  # as it is left after submitting a job
+    done = isolated("sh", "-c", _STOP_AT_THE_SECOND_EPOCH, "-", *command, cwd=tmp_path, env=env)
+    assert done.stderr.count("RAY_ADDRESS names a dashboard") == 1
     assert done.stdout == "exit 143\n"
     assert "on 2 × cpu" in done.stderr
     assert "items layout" in done.stderr
@@ -108,16 +140,19 @@ def test_torchrun_runs_the_same_entry_points(store, run, tmp_path):
     assert (report["layout"], report["problems"], report["all_reduce"]["gb_per_s"] > 0) == ("items", [], True)
 
 
-def test_workers_get_as_many_cpus_as_fit_on_the_nodes():
-    three, elastic = Workers(3, 3), Workers(2, 20)
-    assert place([{"CPU": 6}, {"CPU": 3}], three, "auto") == Placement(three, "cpu", 3)
-    assert place([{"CPU": 6}, {"CPU": 3}], elastic, "auto") == Placement(elastic, "cpu", 1)
-    assert place([{"CPU": 2}, {"CPU": 16, "GPU": 4}], elastic, "auto").device == "cuda"
-
-
-@pytest.mark.parametrize(
-    ("nodes", "message"), [([{"CPU": 2}], "has CPUs for 2"), ([{"CPU": 8, "GPU": 2}], "need 3 GPU.*but 2")]
-)
-def test_too_small_a_cluster_is_refused(nodes, message):
-    with pytest.raises(dist_iova.InputError, match=message):
-        place(nodes, Workers(3, 8), "auto")
+@in_namespaces
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine on which CUDA does not start")
+def test_a_job_with_no_options_gets_a_node_from_the_autoscaler_and_trains_there(store, run, tmp_path):
+    """Ray's fake provider starts the node, whose GPU is only declared: as with an old driver, CUDA does not start."""
+    (tmp_path / "cluster.yaml").write_text(_FAKE_CLUSTER)
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks the clouds' metadata services
+    env = {"HOME": str(tmp_path), "RAY_AUTH_TOKEN": "0" * 64}
+    settings = as_words(SMALL | {"train.device": "auto"})
+    submit = ROOT / "launch" / "submit.sh", "train", store.path, "--out", tmp_path / "run", *settings
+    log = isolated("sh", "-c", _ON_AN_AUTOSCALING_CLUSTER, "-", *submit, env=env, cwd=tmp_path).stdout
+    assert log.index("autoscaler for 1 × cuda") < log.index("so this job runs on the CPU") < log.index("Training iova")
+    assert distance(weights_of(tmp_path / "run"), weights_of(run)) < 1e-4
+    assert "RayTrainWorker" in (tmp_path / "actors").read_text()
+    refusal = (tmp_path / "refusal").read_text()
+    assert "The autoscaler cannot add them" in refusal
+    assert "has CPUs for 1" in refusal

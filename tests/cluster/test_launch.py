@@ -137,6 +137,8 @@ def test_the_image_gets_what_the_wheel_needs_in_versions_that_it_allows():
     pins = dict(re.findall(r"ARG (\w+)_VERSION=(.+)", (LAUNCH / "Dockerfile").read_text()))
     assert pins["RAY"] in allowed["ray"]
     assert pins["TORCH"] in allowed["torch"]
+    python = (ROOT / ".python-version").read_text().strip()
+    assert f"-py{python.replace('.', '')}-" in (LAUNCH / "Dockerfile").read_text()
     sent = set(re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.MULTILINE))
     assert {
         "pyproject.toml",
