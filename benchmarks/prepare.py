@@ -55,8 +55,9 @@ def synthetic_rows(rows: int, long_ids: bool) -> Iterator[pa.Table]:
         )
 
 
-def write_log(path: Path, rows: int, long_ids: bool) -> None:
+def write_log(path: Path, rows: int, long_ids: bool, timed: bool) -> None:
     schema = next(synthetic_rows(1000, long_ids)).schema
+    schema = schema if timed else schema.remove(schema.get_field_index("timestamp:float"))
     sep = "," if path.suffix == ".csv" else "\t"
     text = pyarrow.csv.WriteOptions(delimiter=sep, quoting_style="none", quoting_header="none")
     with (
@@ -65,7 +66,7 @@ def write_log(path: Path, rows: int, long_ids: bool) -> None:
         else pyarrow.csv.CSVWriter(path, schema, write_options=text)
     ) as writer:
         for table in synthetic_rows(rows, long_ids):
-            writer.write_table(table)
+            writer.write_table(table.select(schema.names))
 
 
 def measure(label: str, rows: int, command: list[str], folder: Path) -> None:
@@ -92,6 +93,7 @@ def main() -> None:
     parser.add_argument("--formats", nargs="+", choices=["csv", "parquet"], default=["csv", "parquet"])
     parser.add_argument("--split", default="per-user")
     parser.add_argument("--long-ids", action="store_true", help="36 characters, as long as a UUID")
+    parser.add_argument("--no-times", action="store_true", help="leave the column of times out of the log")
     parser.add_argument("--recbole", type=Path, metavar="PYTHON")
     given = parser.parse_args()
     options = f"--out data --json --min-rating 2 --min-user {CORE} --min-item {CORE} --split {given.split}".split()
@@ -100,7 +102,7 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as scratch:
                 log = Path(scratch, "log", f"log.{format}")
                 log.parent.mkdir()
-                write_log(log, rows, given.long_ids)
+                write_log(log, rows, given.long_ids, not given.no_times)
                 measure(format, rows, [sys.executable, "-m", "dist_iova", "prepare", log.name, *options], log.parent)
                 if given.recbole:
                     measure("RecBole", rows, [str(given.recbole.absolute()), "-c", RECBOLE], log.parent)

@@ -1,4 +1,7 @@
-"""Opens CSV and its relatives. DuckDB's own guess of a dialect can pass over rows unseen, so it is told one."""
+"""Opens delimited text: CSV and its relatives, and lines of `user item item ...`.
+
+DuckDB is told the dialect, because its own guess can take rows for comments, for a title or for one quoted cell.
+"""
 
 import csv
 import io
@@ -9,12 +12,13 @@ from contextlib import suppress
 
 import duckdb
 
+from dist_iova.errors import InputError
 from dist_iova.ingest.columns import ColumnChooser, Table, usual
-from dist_iova.ingest.text import Text, holds, literal
+from dist_iova.ingest.text import Text, literal
 
 log = logging.getLogger(__name__)
 
-STRICTLY = "header = false, auto_detect = false, hive_partitioning = false, compression = 'none'"
+_STRICTLY = "header = false, auto_detect = false, hive_partitioning = false, compression = 'none'"
 FORMULA_ESCAPE = r"^'('*[=+\-@\t\r])"  # the apostrophe that our own CSV files put before an id such as +4915
 # Those of a later group often stand inside values, so they count only where no earlier one splits the rows.
 _SEPARATORS = (("\x01",), ("\t",), ("::",), (",", ";"), ("|",), (" ",))
@@ -26,6 +30,8 @@ _NO_QUOTES, _DOUBLED, _BACKSLASHED = (
 _UNQUOTE = (
     """if(starts_with({0}, '"') AND regexp_full_match({0}, '"([^"]|"")*"'), replace({0}[2:-2], '""', '"'), {0})"""
 )
+_WIDER_THAN_A_LOG = 6  # user, item, rating, time and one more
+_MOST_LINE_BYTES = 1 << 24
 
 
 def open_delimited(database: duckdb.DuckDBPyConnection, text: Text, chooser: ColumnChooser) -> Table:
@@ -36,22 +42,22 @@ def open_delimited(database: duckdb.DuckDBPyConnection, text: Text, chooser: Col
     header = _header_row(text.name, rows, width, chooser)
     first, *rest = (row for row in rows[header:] if len(row) == width)
     columns = {f"c{place}": "VARCHAR" for place in range(width)}
-    read = f"read_csv({literal(text.path)}, {STRICTLY}, sep = {literal(sep)}, columns = {columns}"
+    read = f"read_csv({literal(text.path)}, {_STRICTLY}, sep = {literal(sep)}, columns = {columns}"
     read += f", skip = {0 if header is None else header + 1}"
     quoting = _quoting(database, text, read, sep)
 
     cells = []
     for place, cell in enumerate(columns):
-        cell = _UNQUOTE.format(cell) if quoting == _NO_QUOTES else cell
+        cell = _UNQUOTE.format(cell) if quoting == _NO_QUOTES and b'"' in text.marks else cell
         unquoted = [row[place] for row in (first, *rest) if row[place] and sep not in row[place]]
         after_comma_space = place and unquoted and all(value.startswith(" ") for value in unquoted)
         cell = f"trim({cell})" if options.trim or (options.trim is None and after_comma_space) else cell
-        cells.append(f"if(starts_with({cell}, ''''), regexp_replace({cell}, {literal(FORMULA_ESCAPE)}, '\\1'), {cell})")
+        bare = f"if(starts_with({cell}, ''''), regexp_replace({cell}, {literal(FORMULA_ESCAPE)}, '\\1'), {cell})"
+        cells.append(bare if b"'" in text.marks else cell)
 
     def clause(places: list[int]) -> str:
         """Files joined end to end repeat their header."""
-        titles = {at: ", ".join(map(literal, (first[at], f'"{first[at]}"'))) for at in places[:2]}
-        repeated = " AND ".join(f"c{place} IN ({spellings})" for place, spellings in titles.items())
+        repeated = " AND ".join(f"{cells[at]} = {cells[at].replace(f'c{at}', literal(first[at]))}" for at in places[:2])
         return f"FROM {read}, {quoting})" + f" WHERE ({repeated}) IS NOT TRUE" * (header is not None)
 
     decimal_comma = any(re.fullmatch(r"\s*-?\d+,\d\d?", cell) for row in rest for cell in row) and sep == ";"
@@ -62,7 +68,7 @@ def _quoting(database: duckdb.DuckDBPyConnection, text: Text, read: str, sep: st
     """Return the first way to quote under which the whole file parses. Between tabs, a quote is mostly a character."""
     tabbed = sep in "\t\x01"
     ways = [_NO_QUOTES] * tabbed + [_DOUBLED, _BACKSLASHED]
-    for way in ways if holds(text.path, b'"' if tabbed else b'\\"') else ():
+    for way in ways if (b'"' if tabbed else b'\\"') in text.marks else ():
         with suppress(duckdb.InvalidInputException):
             database.execute(f"SELECT count(*) FROM {read}, {way})").fetchall()
             return way
@@ -103,7 +109,7 @@ def _header_row(name: str, rows: list[list[str]], width: int, chooser: ColumnCho
         # A spreadsheet pads its title lines with separators.
         line = next((number for number in whole if sum(map(bool, rows[number])) > 1), whole[0])
         if chooser.options.header is None:
-            headed = looks_like_header(rows[line], [rows[number] for number in whole if number > line])
+            headed = _looks_like_header(rows[line], [rows[number] for number in whole if number > line])
             if not any(cell.isdecimal() for cell in rows[line]):
                 reading, flag = ("a header", "--no-header") if headed else ("data", "--header")
                 log.info("%s: the row %s is read as %s. If it is not, give %s.", name, rows[line][:5], reading, flag)
@@ -114,7 +120,7 @@ def _header_row(name: str, rows: list[list[str]], width: int, chooser: ColumnCho
     return line
 
 
-def looks_like_header(first: list[str], rest: list[list[str]]) -> bool:
+def _looks_like_header(first: list[str], rest: list[list[str]]) -> bool:
     """Whether a row holds no number, and has a usual name, or stands above numbers, or is alone in having no digits."""
     number = r"\s*[-+]?[\d.,]+\s*"
     if any(re.fullmatch(number, cell) for cell in first):
@@ -124,3 +130,54 @@ def looks_like_header(first: list[str], rest: list[list[str]]) -> bool:
         name and any(cells) and all(re.fullmatch(kind, cell) for cell in cells if cell)
         for name, *cells in zip(first, *rest, strict=False)
     )
+
+
+def open_lists(text: Text, chooser: ColumnChooser) -> Table | None:
+    """Return None if the text is a table."""
+    options, lines = chooser.options, [line for line in text.lines if line.strip()]
+    first, headed = _words(lines[0]), options.header
+    if headed is None:
+        headed = chooser.recognises(first) or (len(first) == 2 and _looks_like_header(first, []))
+    if options.format != "lists" and not _holds_lists(text.name, first if headed else [], lines[headed:], chooser):
+        return None
+    if any('"' in line for line in lines):
+        raise InputError(f"{text.name} has quotes, which lists of items do not. Remove them, or give --format csv.")
+    line = "line" if options.sep else "replace(replace(line, chr(9), ' '), ',', ' ')"
+    sep = literal((options.sep or " ").replace("\\t", "\t"))
+    clause = f"""
+        FROM (SELECT list_filter(string_split({line}, {sep}), lambda word: word != '') AS words
+              FROM read_csv({literal(text.path)}, {_STRICTLY}, columns = {{'line': 'VARCHAR'}}, skip = {int(headed)},
+                            sep = chr(31), quote = '', escape = '',
+                            max_line_size = {_MOST_LINE_BYTES}, buffer_size = {2 * _MOST_LINE_BYTES}))
+        WHERE len(words) > 0"""
+    return Table(text.name, ["user", "items"], ["words[1]", "words[2:]"], lambda _: clause, lists=True)
+
+
+def _words(line: str) -> list[str]:
+    return re.findall(r"[^\s,]+", line)
+
+
+def _holds_lists(name: str, header: list[str], lines: list[str], chooser: ColumnChooser) -> bool:
+    """Whether lines of ids, each of another user, are too uneven to be a table. Where they could be either, it asks."""
+    options, rows = chooser.options, list(filter(None, map(_words, lines)))
+    widths, chosen = set(map(len, rows)), enumerate((options.user, options.item))
+    separators = [{line.count(sep) for line in lines} for sep in "\t,;|:"]
+    if (
+        any((options.format, options.sep, chooser.required[2:], header[2:], max(widths, default=0) <= 2))
+        or any(column not in (None, place, str(place), *header[place : place + 1]) for place, column in chosen)
+        or any(len(counts) == 1 and min(counts) > 1 for counts in separators)
+    ):
+        return False
+    one_line_each = len({row[0] for row in rows}) == len(rows)
+    ids = one_line_each and all(re.fullmatch(r"[\w-]*\d[\w-]*", cell) for row in rows for cell in row)
+    wide = max(widths) >= _WIDER_THAN_A_LOG
+    expected = not header and chooser.earlier.get("item", {}).get("lists")  # a test file or a history, of such a log
+    if (expected and one_line_each) or (ids and wide and len(widths) > 2):
+        log.info("%s is read as lines of a user and their items. If it is a table, give --format csv.", name)
+        return True
+    if expected or (ids and (wide or len(widths) > 1 or re.search("[\t,]", lines[0]))):
+        raise InputError(
+            f"{name} could be a table, or have a user and their items on each line ({lines[0].strip()[:40]!r}). "
+            "Give --format csv or --format lists."
+        )
+    return False

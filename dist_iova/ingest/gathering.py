@@ -24,7 +24,7 @@ _OPTIONAL = {  # the columns that a role adds to `events`
     "rating": ["rating FLOAT"],
     "weight": ["weight FLOAT"],
     "event": ["event VARCHAR"],
-    "time": ["whole BIGINT", "fraction DOUBLE", "dated BOOLEAN"],
+    "time": ["whole BIGINT", "billionths INTEGER", "dated BOOLEAN"],
 }
 _ENOUGH_ROWS, _FEW_IDS = 20, 10  # to tell ids from a category, such as ios and web
 
@@ -108,7 +108,7 @@ class Gatherer:
             columns.append(f"trim({values.as_text('event_cell', types['event'])}) AS event")
         if "time" in types:
             cells["moment"] = as_time("time_cell", types["time"], settings.time_format)
-            columns += ["moment.whole", "moment.fraction", "moment.dated"]
+            columns += ["moment.whole", "moment.billionths", "moment.dated"]
         if "rating" in types and settings.min_rating is not None:  # a float32 3.6 is below the float64 3.6
             enough = f"rating >= '{settings.min_rating!r}'::{'FLOAT' if types['rating'] == 'FLOAT' else 'DOUBLE'}"
             del signs["rating"]

@@ -20,8 +20,7 @@ from duckdb import DuckDBPyConnection as Database
 
 from dist_iova.errors import DistIovaError, InputError
 from dist_iova.ingest.columns import ColumnChooser, Layout, Table
-from dist_iova.ingest.delimited import open_delimited
-from dist_iova.ingest.item_lists import open_lists
+from dist_iova.ingest.delimited import open_delimited, open_lists
 from dist_iova.ingest.limits import MOST_ROWS, require_within
 from dist_iova.ingest.listing import delta_table, ending, here, listed
 from dist_iova.ingest.text import ENCODING_FIX, NoEventsError, Text, literal, open_text

@@ -19,7 +19,8 @@ _CODECS = {
     "lz4": rb"\x04\x22\x4d\x18",
     "xz": rb"\xfd7zXZ",
 }
-_UNTIDY = b"\r", b"\n ", "\ufeff".encode()
+_UNTIDY = {b"\r", b"\n ", "\ufeff".encode()}
+_MARKS = _UNTIDY | {b'"', b'\\"', b"'"}
 _BLOCK, _SAMPLE_LINES = 1 << 22, 200
 ENCODING_FIX = "Give its --encoding, such as cp1252 or utf-16, or its --format."
 
@@ -28,6 +29,7 @@ class Text(NamedTuple):
     name: str  # for messages
     path: Path
     lines: list[str]  # the first ones
+    marks: set[bytes]  # the kinds of quote that are anywhere in it
 
 
 class NoEventsError(InputError):
@@ -40,18 +42,18 @@ def literal(text: str | Path | None) -> str:
     return "NULL::VARCHAR" if text is None else "'" + text.replace("'", "''").replace("\0", "' || chr(0) || '") + "'"
 
 
-def holds(path: Path, *marks: bytes) -> bool:
-    """Whether a file holds any of the marks. Their last byte is looked for first, which is far quicker."""
+def _marks(path: Path) -> set[bytes]:
+    """Return those of the marks that a file holds. Their last byte is looked for first, which is far quicker."""
     with path.open("rb") as file:
-        blocks = iter(lambda: b"\n" + file.read(_BLOCK) + file.readline(_BLOCK), b"\n")
-        return any(mark[-1:] in block and mark in block for block in blocks for mark in marks)
+        blocks = iter(lambda: b"".join((file.read(_BLOCK), file.readline(_BLOCK), file.peek(1)[:1])), b"")
+        return {mark for block in blocks for mark in _MARKS if mark[-1:] in block and mark in block}
 
 
 def open_text(path: Path, name: str, start: bytes, encoding: str, copy: Path) -> Text:
     """Open a file whose first bytes are `start`. A copy has one kind of line ending and no byte-order marks."""
     codec = next((codec for codec, magic in _CODECS.items() if re.match(magic, start)), None)
     try:
-        if codec or encoding != "utf-8" or holds(path, *_UNTIDY):
+        if codec or encoding != "utf-8" or (marks := _marks(path)) & _UNTIDY or start.startswith(b" "):
             with (
                 lzma.LZMAFile(path) if codec == "xz" else pa.input_stream(path, codec) as stream,
                 io.TextIOWrapper(stream, encoding) as text,
@@ -59,7 +61,7 @@ def open_text(path: Path, name: str, start: bytes, encoding: str, copy: Path) ->
             ):
                 while block := text.read(_BLOCK) + text.readline(_BLOCK):
                     out.write(re.sub(r"\n +(?=\n|$)", "\n", f"\n{block}".replace("\n\ufeff", "\n"))[1:])
-            path = copy
+            path, marks = copy, _marks(copy)
         with path.open(encoding="utf-8") as file:
             lines = list(islice(iter(lambda: file.readline(_BLOCK), ""), _SAMPLE_LINES))
     except (UnicodeError, LookupError) as error:
@@ -68,4 +70,4 @@ def open_text(path: Path, name: str, start: bytes, encoding: str, copy: Path) ->
         raise NoEventsError(f"{name} is empty. Give a log with a row for each event.")
     if "\0" in lines[0]:
         raise InputError(f"{name} is not {encoding} text (it begins with null bytes). {ENCODING_FIX}")
-    return Text(name, path, lines)
+    return Text(name, path, lines, marks)

@@ -33,7 +33,7 @@ class Clock(NamedTuple):
 
 def _moment(whole: str, fraction: str = "0", *, dated: bool = False) -> str:
     """A time is a whole number and a fraction, because no one type holds every kind exactly. Dates count seconds."""
-    return f"{{'whole': ({whole})::BIGINT, 'fraction': ({fraction})::DOUBLE, 'dated': {dated}}}"
+    return f"{{'whole': ({whole})::BIGINT, 'billionths': (({fraction}) * 1000000000)::INTEGER, 'dated': {dated}}}"
 
 
 def _from_stamp(stamp: str, *, nanoseconds: bool) -> str:
@@ -43,7 +43,7 @@ def _from_stamp(stamp: str, *, nanoseconds: bool) -> str:
 
 
 def as_time(cell: str, kind: str, pattern: str | None) -> str:
-    """Return SQL for a struct of `whole`, `fraction` and `dated`. What is no time raises BAD_TIME."""
+    """Return SQL for a struct of `whole`, `billionths` and `dated`. What is no time raises BAD_TIME."""
     if kind == "DATE" or kind.startswith("TIMESTAMP"):
         return _from_stamp(cell, nanoseconds=kind.endswith("_NS"))
     if kind in SIGNED and not pattern:
@@ -91,6 +91,6 @@ def find_clock(database: duckdb.DuckDBPyConnection, name: str) -> Clock:
             raise InputError(f"{name} has the times {early} and {late}. Give all times in one unit.")
     limit = _MOST_NANOSECONDS // unit
     clipped = f"CASE WHEN {whole} > {limit} THEN {limit} WHEN {whole} < -{limit} THEN -{limit} ELSE {whole} END"
-    nanoseconds = f"{clipped} * {unit} + (fraction * {unit})::BIGINT"
+    nanoseconds = f"{clipped} * {unit} + billionths // {10**9 // unit}"
     first, last = database.sql(f"SELECT min({nanoseconds}), max({nanoseconds}) FROM events").fetchall()[0]
     return Clock(nanoseconds, first or 0, last or 0, dated)
