@@ -44,12 +44,3 @@ def _parameter(name: str, kind: Any, text: str) -> inspect.Parameter:
         typed = list[str] | None if list in kinds else float | None if float in kinds else str | None
         option = Option(flag, metavar="COL" if int in kinds else None, help=text)
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[typed, option])
-
-
-Column = Annotated[str | None, Option(metavar="COL", help="A name or a 0-based position.")]
-Format = Annotated[str | None, Option(help="csv, tsv, jsonl, lists or parquet, where the file does not show it.")]
-Separator = Annotated[str | None, Option(help="The separator, where it is not found.")]
-Encoding = Annotated[str | None, Option(help="Such as cp1252 or utf-16. The default is utf-8.")]
-Header = Annotated[bool | None, Option("--header/--no-header", help="Whether the first row names the columns.")]
-Trim = Annotated[bool | None, Option("--trim/--no-trim", help="Whether spaces around an id are dropped.")]
-MinRating = Annotated[float | None, Option(help="Keep events rated at least this.")]

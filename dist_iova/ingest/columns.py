@@ -1,5 +1,6 @@
 """Chooses which of a table's columns hold the user, the item, the time and the rest."""
 
+import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +12,8 @@ from pydantic import field_validator
 from dist_iova.config import Section, override
 from dist_iova.errors import InputError
 from dist_iova.ingest.options import Column, ReadingFields
+
+log = logging.getLogger(__name__)
 
 Layout = dict[str, dict[str, Any]]
 """For each role, the `position` of its column and its `name` (None without a header)."""
@@ -124,9 +127,9 @@ class ColumnChooser:
         return [role for role in asked if role != "time" or self.timed is not False]
 
     def recognises(self, row: Sequence[str]) -> bool:
-        """Whether a row holds a column name that was asked for, or usual names for two roles."""
+        """Whether a row holds a column name that was asked for, or usual names for both the user and the item."""
         asked = [getattr(self.options, role) for role in self.required] + [old["name"] for old in self.earlier.values()]
-        return any(named(name, row) for name in asked) or sum(bool(usual(role, row)) for role in _USUAL_NAMES) > 1
+        return any(named(name, row) for name in asked) or bool(usual("user", row) and usual("item", row))
 
     def choose(self, table: Table, chosen: Layout) -> Layout:
         """Return the table's layout. `chosen` is that of the log's earlier parts, and its names bind this one."""
@@ -142,6 +145,8 @@ class ColumnChooser:
             taken = {**places, "rating": -1} if role == "label" and self.settings.min_rating is None else places
             if len(found := self._candidates(role, table, chosen)) == 1 and found[0] not in taken.values():
                 places[role] = found[0]
+            elif len(found) > 1 and not chosen and role in LogOptions.model_fields:
+                log.warning("%s has %d columns that could be the %s. Give --%s.", table.name, len(found), role, role)
         names = [*(name if table.headed else None for name in table.names), *table.partition]
         return {
             role: {"position": place if place < len(table.names) else -1, "name": names[place]}

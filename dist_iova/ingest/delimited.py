@@ -13,7 +13,7 @@ from contextlib import suppress
 import duckdb
 
 from dist_iova.errors import InputError
-from dist_iova.ingest.columns import ColumnChooser, Table, usual
+from dist_iova.ingest.columns import ColumnChooser, Table, stem, usual
 from dist_iova.ingest.text import Text, literal
 
 log = logging.getLogger(__name__)
@@ -126,7 +126,8 @@ def _looks_like_header(first: list[str], rest: list[list[str]]) -> bool:
     if any(re.fullmatch(number, cell) for cell in first):
         return False
     kind = number if re.search(r"\d", "".join(first)) else r".*\d.*"
-    return bool(usual("user", first) or usual("item", first)) or any(
+    named = usual("user", first) or any(re.fullmatch("item|sku|.+id", stem(first[at])) for at in usual("item", first))
+    return bool(named) or any(
         name and any(cells) and all(re.fullmatch(kind, cell) for cell in cells if cell)
         for name, *cells in zip(first, *rest, strict=False)
     )

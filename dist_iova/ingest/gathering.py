@@ -182,6 +182,7 @@ class Gatherer:
             problem = f"is empty in {self._rows - filled:,} of {self._rows:,} rows"
         elif (
             len(ids) <= min(_FEW_IDS, self._rows / _FEW_IDS)
+            and (len(ids) <= 2 or not re.search(r"\d", str(ids.to_pylist())))
             and len(table.names) > len(self.layout)
             and not re.match(f"{role}|.*id$", stem(name))
         ):

@@ -6,6 +6,7 @@ import logging
 from datetime import UTC, datetime
 
 import deltalake
+import duckdb
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -108,6 +109,15 @@ def test_rare_types_of_column():
     assert pairs(frame) == [(1, 2)]
     table = log_with(rating=np.array([2.5, 3.5], np.float16), other=pa.array([1, 2], pa.decimal256(50)))
     assert list(read(table, min_rating=3.5)[1].liked) == [False, True]
+
+
+def test_a_parquet_column_that_is_not_used_may_have_any_type(tmp_path):
+    duckdb.sql("SELECT 1 AS user, 2 AS item, {'a': 1}::VARIANT AS extra").write_parquet(str(tmp_path / "log.parquet"))
+    assert pairs(tmp_path) == [(1, 2)]
+
+
+def test_a_first_event_with_a_word_such_as_click_is_no_header(file):
+    assert pairs(file("ann,book,click\nbob,pen,view\n"), user=0, item=1) == [("ann", "book"), ("bob", "pen")]
 
 
 def test_an_id_with_and_without_decimals_is_one(file):

@@ -21,8 +21,9 @@ from hypothesis import strategies as st
 
 import dist_iova
 from dist_iova import progress
-from dist_iova.ingest import gathering, limits, logs, tables
+from dist_iova.ingest import gathering, limits, tables
 from dist_iova.ingest.columns import ColumnChooser, LogOptions
+from dist_iova.preparing import logs
 from dist_iova.store.chunks import from_rows
 from dist_iova.store.matrix import EVERYTHING, TEST
 from helpers import events
