@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dist_iova.cluster.signals import interrupts_reraised
 from dist_iova.storage.files import Address
 from dist_iova.storage.output import reserve_output
 
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from dist_iova.store.folder import Store
 
 
+@interrupts_reraised()
 def prepare(
     source: Any, out: Address, *, test: Any = None, continues: Address | None = None, items: Any = None, **options: Any
 ) -> Store:
