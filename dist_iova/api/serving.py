@@ -1,13 +1,14 @@
-"""From a run to lists, neighbours and exports."""
+"""From a run to lists, neighbours, exports and a server."""
 
 from __future__ import annotations
 
 import logging
+import os
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 from dist_iova.errors import InputError
-from dist_iova.storage.files import Address, require_seen, scratch_beside
+from dist_iova.storage.files import Address, locate, require_seen, scratch_beside
 from dist_iova.storage.output import reserve_output
 
 if TYPE_CHECKING:
@@ -71,11 +72,10 @@ def recommend(
         if history is None:
             store = store_to_serve(folder, data)
         else:
-            from dist_iova.preparing.pipeline import PrepareOptions, prepare_store
+            from dist_iova.preparing.histories import write_histories
 
             require_serves_cold_users(folder)
-            reading = PrepareOptions.of(options | {"split": "none"})
-            store = prepare_store(history, scratch / "history", reading, earlier=folder.data.columns)
+            store = write_histories(history, scratch / "history", folder.data.summary, folder.data.columns, options)
         if exclude is not None:  # whose users need not be among today's
             users = pa.concat_arrays([as_text(store.user_ids), as_text(served.user_ids)])
             filters = filters.excluding(folder, items, exclude, users)
@@ -172,6 +172,35 @@ def load(
     from dist_iova.serving.recommender import Recommender
 
     return Recommender(_open(run, unfinished), local_device(device), data, allow, deny)
+
+
+def serve(
+    source: Address,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    token: str | None = None,
+    data: Address | None = None,
+    allow: Any = None,
+    deny: Any = None,
+    device: str = "auto",
+    unfinished: bool = False,
+) -> None:
+    """Answer HTTP requests from a run, or from each run that a nightly root publishes, until interrupted.
+
+    A `host` other than loopback needs a `token`, by default the variable DIST_IOVA_TOKEN. The rest is as in `load`.
+    """
+    from dist_iova.serving.app import TOKEN_VARIABLE, run_server
+    from dist_iova.serving.service import Service
+
+    def load_run(run: Address) -> Recommender:
+        loaded = load(run, data=data, allow=allow, deny=deny, device=device, unfinished=unfinished)
+        if data is not None:
+            loaded.look_up([])  # a store that was asked for must open
+        return loaded
+
+    token = os.environ.get(TOKEN_VARIABLE) if token is None else token
+    run_server(lambda: Service(locate(source), load_run), host, port, token)
 
 
 def _open(run: Address, unfinished: bool) -> RunFolder:

@@ -91,5 +91,23 @@ def export(
     show(api.export(run, out, only=only, data=data, device=device, unfinished=unfinished), as_json)
 
 
+@app.command()
+def serve(
+    source: Annotated[
+        str, Argument(metavar="RUN|ROOT", help="A run, or a nightly root whose published run to follow.")
+    ],
+    host: Annotated[str, Option(help="Any address but loopback needs a secret in DIST_IOVA_TOKEN.")] = "127.0.0.1",
+    port: Annotated[int, Option(help="0 takes a free one.")] = 8000,
+    data: Annotated[str | None, Option(help="Look users up in this store.")] = None,
+    allow: Allow = None,
+    deny: Deny = None,
+    device: Device = "auto",
+    unfinished: Unfinished = False,
+) -> None:
+    """Answer requests for lists and similar items over HTTP."""
+    filters = given(allow=_located(allow), deny=_located(deny))
+    api.serve(source, host=host, port=port, data=data, device=device, unfinished=unfinished, **filters)
+
+
 def _located(files: Files) -> list[Location] | None:
     return list(map(locate, files)) if files else None

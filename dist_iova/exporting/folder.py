@@ -2,8 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -38,12 +37,12 @@ def write_export(
     histories = Histories.of_store(run.served, store_to_serve(run, data)) if "users" in parts else None
     model, item_ids = run.served.load_model(Group(device)), run.served.item_ids
     manifest: dict[str, Any] = {"model": name, "run": run.id, "parts": parts, "items": len(item_ids)}
+    manifest["reading"] = run.data.summary.reading
     with staged_folder(out) as folder:
         if "items" in parts:
-            _write_vectors(folder / ITEMS_FILE, "item", _item_vectors(model, item_ids))
+            write_tables(folder / ITEMS_FILE, _item_vectors(model, item_ids))
         if histories:
-            blocks = ((ids, F.pad(vectors, (0, 1), value=1)) for ids, vectors in embedded(model, histories))
-            manifest["users"] = _write_vectors(folder / USERS_FILE, "user", blocks)
+            manifest["users"] = write_tables(folder / USERS_FILE, _user_vectors(model, histories, item_ids))
         if parts != ["onnx"]:
             manifest["dimensions"] = item_side(model).weight.values.shape[1] + 1
             manifest["vectors_give_the_ranking"] = ranks_by_vectors(model)
@@ -86,17 +85,24 @@ def _choose_parts(run: RunFolder, only: Sequence[str]) -> list[str]:
     return [part for part in possible if part in only or not only]
 
 
-def _item_vectors(model: Model, ids: pa.Array) -> Iterator[tuple[pa.Array, Tensor]]:
+def _item_vectors(model: Model, ids: pa.Array) -> Iterator[pa.Table]:
     """Yields the items' ids and vectors, a block at a time. Each vector ends with its item's bias."""
     side = item_side(model)
     for start in range(0, len(ids), _ITEMS_AT_ONCE):
         tile = slice(start, start + _ITEMS_AT_ONCE)
-        yield ids[tile], torch.cat([side.weight.values[tile], side.bias.values[tile, None]], 1)
+        vectors = torch.cat([side.weight.values[tile], side.bias.values[tile, None]], 1)
+        yield pa.table({"item": ids[tile], "vector": _as_lists(vectors)})
 
 
-def _write_vectors(path: Path, role: str, blocks: Iterable[tuple[pa.Array, Tensor]]) -> int:
-    def table(ids: pa.Array, vectors: Tensor) -> pa.Table:
-        lists = pa.FixedSizeListArray.from_arrays(vectors.cpu().flatten().numpy(), vectors.shape[1])
-        return pa.table({role: ids, "vector": lists})
+def _user_vectors(model: Model, histories: Histories, item_ids: pa.Array) -> Iterator[pa.Table]:
+    """Yields the users' ids, their vectors, which end with 1, and the items that they disliked."""
+    for chunk, users, vectors in embedded(model, histories):
+        columns = {"user": chunk.ids.take(users), "vector": _as_lists(F.pad(vectors, (0, 1), value=1))}
+        if chunk.disliked is not None:
+            disliked = chunk.disliked.take(users)
+            columns["disliked"] = pa.LargeListArray.from_arrays(disliked.row_offsets, item_ids.take(disliked.indices))
+        yield pa.table(columns)
 
-    return write_tables(path, (table(*block) for block in blocks))
+
+def _as_lists(vectors: Tensor) -> pa.Array:
+    return pa.FixedSizeListArray.from_arrays(vectors.cpu().flatten().numpy(), vectors.shape[1])

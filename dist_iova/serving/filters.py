@@ -33,15 +33,15 @@ class Filters(NamedTuple):
             raise InputError("deny takes items that no user may get, but it is a mapping. Give that as exclude=.")
         denied, unknown = np.full(len(items.ids), allow is not None), [0, 0]
         if allow is not None:
-            allowed, unknown[0] = items.match(allow, "--allow", needed=True)
+            allowed, unknown[0] = items.match(allow, "The allow list", needed=True)
             denied[allowed] = False
         if deny is not None:
-            named, unknown[1] = items.match(deny, "--deny", needed=False)
+            named, unknown[1] = items.match(deny, "The deny list", needed=False)
             denied[named] = True
         if self.denied is not None:
             denied |= self.denied
         if denied.all():
-            raise InputError("--allow and --deny leave no item, so every list would be empty. Widen them.")
+            raise InputError("The allow and deny lists leave no item, so every list would be empty. Widen them.")
         return self._replace(denied=denied, unknown_allowed=unknown[0], unknown_denied=unknown[1])
 
     def excluding(self, run: RunFolder, items: IdIndex, pairs: Any, users: pa.Array) -> "Filters":
@@ -51,8 +51,8 @@ class Filters(NamedTuple):
             excluded, named = Histories.of_lists(items, lists), chain(*lists.values())
         else:
             excluded, named = _read_pairs(run, items, pairs)
-        unknown = items.match(named, "--exclude", needed=False).unknown
-        unknown += IdIndex(users, "user").match(excluded.ids, "--exclude", needed=False).unknown
+        unknown = items.match(named, "The exclusion list", needed=False).unknown
+        unknown += IdIndex(users, "user").match(excluded.ids, "The exclusion list", needed=False).unknown
         return self._replace(excluded=excluded, unknown_excluded=unknown) if len(excluded.ids) else self
 
     def hidden(self, histories: Histories) -> Matrix | None:

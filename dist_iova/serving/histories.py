@@ -57,13 +57,10 @@ class Histories:
     @classmethod
     def of_log(cls, run: RunFolder, source: Any) -> "Histories":
         """Reads a log in the way that the run's own was read."""
-        from dist_iova.ingest.columns import ColumnChooser, LogOptions
-        from dist_iova.ingest.logs import read_log
-        from dist_iova.preparing.split import split
+        from dist_iova.preparing.histories import read_histories
 
-        log = read_log(source, ColumnChooser(LogOptions(), run.data.columns))
-        matrix = split(log.matrix, hold_out=False, seed=0)
-        return cls(log.user_ids, matrix, len(run.item_ids), None, _run_items(run, log.item_ids))
+        log = read_histories(source, run.data.summary, run.data.columns)
+        return cls(log.user_ids, log.matrix, len(run.item_ids), log.disliked, _run_items(run, log.item_ids))
 
     @classmethod
     def of_lists(cls, items: IdIndex, lists: Mapping[Any, Any]) -> "Histories":

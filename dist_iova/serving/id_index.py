@@ -31,10 +31,15 @@ class IdIndex:
     def __init__(self, ids: pa.Array, role: str, column: str | None = None) -> None:
         """`role` is user or item, and `column` what the log called it."""
         self.ids, self.role, self._column = ids, role, column
+        self.warns = True  # of unknown ids
 
     @classmethod
     def of_run(cls, run: RunFolder, role: str, ids: pa.Array) -> "IdIndex":
         return cls(ids, role, run.data.columns.get(role, {}).get("name"))
+
+    @cached_property
+    def listed(self) -> list[Any]:
+        return list(self.ids.to_pylist())
 
     @cached_property
     def _places(self) -> dict[str, int]:
@@ -67,7 +72,7 @@ class IdIndex:
         if not len(indices) and (needed or len(unknown) >= _SURELY_FOREIGN):
             found = f"{len(unknown):,} ids, such as {unknown[0][:100]!r}, and none is known" if unknown else "no ids"
             raise InputError(f"{option} has {found}. Give {self.role}s of the run, such as {self.ids[0].as_py()!r}.")
-        if unknown:
+        if unknown and self.warns:
             log.warning(
                 "%s: %d of %d ids are unknown, such as %r.", option, len(unknown), len(places), unknown[0][:100]
             )

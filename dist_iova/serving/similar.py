@@ -54,7 +54,7 @@ class Similar:
     def choose(self, ids: Any) -> Matched:
         if ids is None:
             return Matched(np.arange(len(self.index.ids)), 0)
-        return self.index.match(ids, "--ids", needed=True)
+        return self.index.match(ids, "The list of ids", needed=True)
 
     def tables(self, chosen: NDArray[np.int64], k: int, ids: pa.Array, filters: Filters) -> Iterator[pa.Table]:
         k = min(int(k), len(ids))

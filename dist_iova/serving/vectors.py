@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 import numpy as np
-import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -53,8 +52,8 @@ def ranks_by_vectors(model: Model) -> bool:
     return type(model).lists is Model.lists
 
 
-def embedded(model: Model, histories: Histories) -> Iterator[tuple[pa.Array, Tensor]]:
-    """Yields the users' ids and vectors, a block at a time."""
+def embedded(model: Model, histories: Histories) -> Iterator[tuple[Histories, Users, Tensor]]:
+    """Yields the users' vectors a block at a time, after their chunk and their rows in it."""
     device = model.catalogue.device
     height = block_size(device, 1)
     for _, chunk in histories.chunks(height):
@@ -62,14 +61,14 @@ def embedded(model: Model, histories: Histories) -> Iterator[tuple[pa.Array, Ten
         for users, history in zip(batches, chunk.batches(model, batches), strict=True):
             with torch.no_grad(), tensor_cores(model.catalogue.precision == "bf16"):
                 vectors = model.embed(history)
-            yield chunk.ids.take(users), vectors
+            yield chunk, users, vectors
 
 
 def stacked_users(model: Model, histories: Histories) -> Tensor:
     """Returns every user's vector, padded with zeros as a table is."""
     items, done = item_side(model).weight.values, 0
     stacked = items.new_zeros(aligned(len(histories.ids)), items.shape[1])
-    for _, vectors in embedded(model, histories):
+    for *_, vectors in embedded(model, histories):
         stacked[done : done + len(vectors)] = vectors
         done += len(vectors)
     return stacked

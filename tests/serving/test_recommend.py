@@ -167,7 +167,7 @@ def test_a_list_is_the_stable_sort_of_what_the_filters_leave(flat, random, histo
     left = [item for item in range(203) if (allow is None or item in allow) and item not in deny]
     request = {"histories": [history | {0}], "k": k, "allow": allow, "deny": deny, "repeats": repeats}
     if not left:
-        with pytest.raises(dist_iova.InputError, match=r"--allow|--deny"):
+        with pytest.raises(dist_iova.InputError, match="allow"):
             flat.recommend(**request)
         return
     best = sorted((item for item in left if repeats or item not in history | {0}), key=lambda item: -bias[item])[:k]

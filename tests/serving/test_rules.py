@@ -5,12 +5,17 @@ import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import product
 
+import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import dist_iova
+from dist_iova.models.base import Model
+from dist_iova.preparing.synthetic import timed_log
 from dist_iova.runs.folder import RunFolder
 from dist_iova.serving.id_index import IdIndex
 from dist_iova.storage.files import sha256
@@ -49,6 +54,89 @@ def test_a_test_file_is_neither_read_nor_hidden(store, listed, tmp_path):
     dist_iova.export(run, tmp_path / "own", only="users")
     dist_iova.export(run, tmp_path / "log", only="users", data=dist_iova.prepare(log, tmp_path / "other", split="none"))
     assert pq.read_table(tmp_path / "own/users.parquet") == pq.read_table(tmp_path / "log/users.parquet")
+
+
+@pytest.fixture(scope="module", params=[True, False], ids=["refit", "no-refit"])
+def shop(request, tmp_path_factory):
+    """A log with times, quantities and ratings, its store and its run. User 100 likes nothing."""
+    folder, rng = tmp_path_factory.mktemp("shop"), np.random.default_rng(0)
+    log = timed_log(100, 60, 3000).to_pandas()
+    log = log.assign(rating=1 + (log.user * 7 + log.item) % 5, units=rng.integers(1, 4, len(log)))
+    returned = log[log.rating == 5].sample(30, random_state=0).assign(units=-1, time=log.time.max())
+    log = pd.concat([log, returned, log[:40].assign(user=100, rating=1)]).rename(columns={"units": "how many"})
+    store = dist_iova.prepare(log, folder / "data", min_rating=3, weight="how many")
+    run = dist_iova.train(store, folder / "run", settings=SMALL | {"train.epochs": 1}, refit=request.param, quiet=True)
+    return log, store, run
+
+
+@pytest.mark.parametrize("repeats", [False, True])
+def test_a_history_means_the_same_everywhere_and_what_was_disliked_is_never_listed(shop, listed, repeats):
+    log, store, run = shop
+    loaded, own = dist_iova.load(run), listed(run, 60, repeats=repeats)
+    given = listed(run, 60, history=log, repeats=repeats)
+    assert given.to_pydict() == loaded.recommend(log, 60, repeats=repeats).to_pydict()
+    assert own == loaded.recommend(users=store.user_ids, k=60, repeats=repeats)
+    assert pairs(own) == [pair for pair in pairs(given) if pair[0] in set(store.user_ids.to_pylist())]
+    disliked = pa.table(log[(log.rating < 3) | (log["how many"] < 0)])
+    assert not set(pairs(disliked)) & set(pairs(given))
+    assert bool(set(pairs(pa.table(log))) & set(pairs(given))) == repeats
+
+
+def test_an_export_says_what_each_user_disliked(shop, listed, tmp_path):
+    _, store, run = shop
+    assert dist_iova.export(run, tmp_path / "export", only="users")["reading"]["min_rating"] == 3
+    rows = pq.read_table(tmp_path / "export/users.parquet").to_pylist()
+    every = set(product(store.user_ids.to_pylist(), run.served.item_ids.to_pylist()))
+    hidden = every - set(pairs(listed(run, 60, repeats=True)))
+    assert {(row["user"], item) for row in rows for item in row["disliked"]} == hidden != set()
+
+
+def test_a_user_whose_rows_are_all_dropped_gets_popular_items_and_is_counted(shop, tmp_path):
+    log, _, run = shop
+    rows, popular = log[log.user == 100], dist_iova.load(run).recommend([[]], 60)["item"].to_pylist()
+    summary = dist_iova.recommend(run, tmp_path / "lists.parquet", 60, history=rows)
+    assert (summary["users"], summary["users_with_no_known_item"], summary["popular_lists"]) == (1, 1, 1)
+    found = pq.read_table(tmp_path / "lists.parquet")["item"].to_pylist()
+    assert found == [item for item in popular if item not in set(rows["item"])]
+    assert not dist_iova.recommend(run, tmp_path / "all.parquet", history=rows, min_rating=1)["popular_lists"]
+
+
+def test_times_and_weights_reach_the_model_from_every_source(shop, listed, monkeypatch):
+    def rank(model, history, *arguments, rank=Model.rank):
+        for rows in (history, history.events):
+            columns = [column for column in (rows.items, rows.weights, rows.times) if column is not None]
+            read.append([[column[start:stop].tolist() for column in columns] for _, start, stop in rows.spans])
+        return rank(model, history, *arguments)
+
+    (log, store, run), read = shop, []
+    monkeypatch.setattr(Model, "rank", rank)
+    log, users = log[log.user.isin(store.user_ids.to_pylist())], store.user_ids.to_pylist()
+    listed(run, 1)
+    listed(run, 1, history=log)
+    dist_iova.load(run).recommend(log)
+    dist_iova.load(run).recommend(users=users)
+    assert read == read[:2] * 4
+    _, weights, times = read[1][users.index(7)]
+    assert set(zip(weights, times, strict=True)) <= set(
+        log[log.user == 7][["how many", "time"]].itertuples(False, None)
+    )
+    assert max(weights) > 1
+
+
+def test_lists_in_csv_are_read_back_with_their_ids(listed, tmp_path):
+    ids = ["+4915", "=1+1", "'=x", "'quoted", "-7", "@a"]
+    store = dist_iova.prepare(pa.table({"user": ids, "item": ids}), tmp_path / "data", split="none")
+    run, out = dist_iova.train(store, tmp_path / "run", model="pop", quiet=True), tmp_path / "lists.csv"
+    dist_iova.recommend(run, out, 3)
+    everything, written = set(pairs(listed(run, 6, repeats=True))), set(pairs(listed(run, 3)))
+    assert events(dist_iova.prepare(out, tmp_path / "again", split="none"), EVERYTHING) == written
+    assert set(pairs(listed(run, 6, repeats=True, exclude=out))) == everything - written
+    assert set(listed(run, 6, repeats=True, allow=out)["item"].to_pylist()) == {item for _, item in written}
+
+
+def test_an_exclusion_file_may_have_no_rows(run, listed, tmp_path):
+    (tmp_path / "pairs.csv").write_text("user,item\n")
+    assert listed(run, 2, exclude=tmp_path / "pairs.csv") == listed(run, 2)
 
 
 def test_a_loaded_run_looks_users_up(run, listed):

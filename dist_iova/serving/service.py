@@ -1,0 +1,188 @@
+"""Answers a server's requests from one run, or from the run that a nightly root has published."""
+
+import gc
+import logging
+import queue
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Annotated, Any, NamedTuple, Self, TypedDict
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from dist_iova.errors import DistIovaError, InputError
+from dist_iova.serving.recommender import Recommender
+from dist_iova.storage.files import Location, reading
+
+log = logging.getLogger(__name__)
+
+MOST_K, MOST_IDS = 1000, 10_000
+SECONDS_A_LOOK, SECONDS_A_RETRY = 2.0, 60.0
+_REQUESTS_AT_ONCE = 128
+_CURRENT = "current.json"
+
+type Id = int | str
+type Ids = Annotated[list[Id], Field(max_length=MOST_IDS, fail_fast=True)]
+
+
+class _Request(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    k: Annotated[int, Field(ge=1, le=MOST_K)] = 10
+    allow: Ids | None = None
+    deny: Ids | None = None
+
+
+class RecommendRequest(_Request):
+    user: Id | None = None
+    history: Ids | None = None
+    repeats: bool = False
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if (self.user is None) == (self.history is None):
+            raise ValueError("give either a user or a history")
+        return self
+
+
+class SimilarRequest(_Request):
+    item: Id
+
+
+class Scored(TypedDict):
+    item: Id
+    score: float
+
+
+class Answer(TypedDict, total=False):
+    items: list[Scored]
+    popular: bool
+    run: str
+
+
+class _Published(BaseModel):
+    night: str
+
+
+class _Loaded(NamedTuple):
+    path: Location
+    recommender: Recommender
+    has_users: bool
+
+
+class Service:
+    """One thread ranks. Requests that arrive meanwhile are ranked together, so the weights are read once for all."""
+
+    def __init__(self, source: Location, load: Callable[[Location], Recommender]) -> None:
+        self._source, self._load, self.follows = source, load, (source / _CURRENT).is_file()
+        self._loaded = self._prepare(self._published(), needs_users=False)
+        self._failure: tuple[Location | None, float] | None = None  # the run that did not load, and when
+        self._waiting: queue.SimpleQueue[tuple[RecommendRequest, Future[Answer]]] = queue.SimpleQueue()
+        self._ranking = ThreadPoolExecutor(1, "ranking")
+
+    def health(self) -> dict[str, Any]:
+        path, recommender, has_users = self._loaded
+        run, night = recommender.run, path.parent.name if self.follows else None
+        status = "stale" if self._failure else "ok"
+        return {"status": status, "run": run.id, "night": night, "model": run.config.model.name, "users": has_users}
+
+    def recommend(self, request: RecommendRequest) -> Future[Answer]:
+        answer = Future[Answer]()
+        self._waiting.put((request, answer))
+        self._ranking.submit(self._answer_waiting)
+        return answer
+
+    def similar(self, request: SimilarRequest) -> Future[Answer]:
+        def answer() -> Answer:
+            recommender = self._loaded.recommender
+            table = recommender.similar([request.item], request.k, allow=request.allow, deny=request.deny)
+            return {
+                "items": _scored(table["similar"].to_pylist(), table["score"].to_pylist()),
+                "run": recommender.run.id,
+            }
+
+        return self._ranking.submit(answer)
+
+    def follow(self, stop: threading.Event) -> None:
+        """Moves to each newly published run, until `stop` is set."""
+        while self.follows and not stop.wait(SECONDS_A_LOOK):
+            self.refresh()
+
+    def refresh(self) -> None:
+        """Moves to the published run if it is another and is whole. The old one serves until then."""
+        path = None
+        try:
+            path = self._published()
+            if self._failure and self._failure[0] == path and time.monotonic() < self._failure[1] + SECONDS_A_RETRY:
+                return
+            if path != self._loaded.path:
+                self._loaded = self._prepare(path, needs_users=self._loaded.has_users)
+                gc.collect()  # the old weights may be in a reference cycle
+                log.info("Serving %s.", path)
+            self._failure = None
+        except Exception as error:  # whatever is wrong with the new run, the old one goes on
+            if not self._failure or self._failure[0] != path:
+                log.error("Still serving %s, because the published run does not load: %s", self._loaded.path, error)
+            self._failure = path, time.monotonic()
+
+    def _published(self) -> Location:
+        if not self.follows:
+            return self._source
+        with reading(self._source / _CURRENT):
+            night = _Published.model_validate_json((self._source / _CURRENT).read_bytes()).night
+        return self._source / "nights" / night / "run"
+
+    def _prepare(self, path: Location, needs_users: bool) -> _Loaded:
+        """Loads a run and ranks once with it, so that no request waits for its store or its kernels."""
+        recommender = self._load(path)
+        recommender.items.warns = False  # a client's unknown ids would fill the log
+        try:
+            histories, has_users = recommender.look_up([""]), True
+        except DistIovaError as error:
+            if needs_users or not recommender.model.serves_cold_users:
+                raise
+            log.warning("Only histories are served, and no user by id: %s", error)
+            histories, has_users = recommender.read([[""]]), False
+        recommender.rank(histories, 1, recommender.filters)
+        return _Loaded(path, recommender, has_users)
+
+    def _answer_waiting(self) -> None:
+        alike = defaultdict(list)
+        for place in range(min(self._waiting.qsize(), _REQUESTS_AT_ONCE)):
+            request, answer = self._waiting.get()
+            if answer.set_running_or_notify_cancel():
+                alone = request.allow is not None or request.deny is not None
+                alike[request.user is None, request.repeats, place if alone else None].append((request, answer))
+        for requests, answers in (zip(*group, strict=True) for group in alike.values()):
+            try:
+                found = self._rank(requests)
+            except Exception as error:  # raised again where the answer is awaited
+                for answer in answers:
+                    answer.set_exception(error)
+            else:
+                for answer, result in zip(answers, found, strict=True):
+                    answer.set_result(result)
+
+    def _rank(self, requests: Sequence[RecommendRequest]) -> list[Answer]:
+        """Ranks requests that differ only in their users or histories, and in k."""
+        (_, recommender, has_users), first = self._loaded, requests[0]
+        if first.user is None:
+            histories = recommender.read([request.history for request in requests])
+        elif has_users:
+            histories = recommender.look_up([str(request.user) for request in requests])
+        else:
+            raise InputError("This server does not have the run's store, so it knows no user. Give a history.")
+        filters = recommender.filters.narrowed(recommender.items, first.allow, first.deny)
+        depth = max(request.k for request in requests)
+        answers: list[Answer] = []
+        for lists in recommender.rank(histories, depth, filters._replace(repeats=first.repeats))[0]:
+            for user, items, scores, popular in zip(*(array.tolist() for array in lists), strict=True):
+                ids = [recommender.items.listed[item] for item in items[: requests[user].k] if item >= 0]
+                answers.append({"items": _scored(ids, scores), "popular": popular, "run": recommender.run.id})
+        return answers
+
+
+def _scored(ids: list[Id], scores: list[float]) -> list[Scored]:
+    return [{"item": item, "score": score} for item, score in zip(ids, scores, strict=False)]
