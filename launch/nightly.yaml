@@ -4,5 +4,5 @@ root: nightly
 prepare: {min_user: 2}  # these three take the keywords of dist_iova.prepare, train and recommend
 train: {workers: 1}
 recommend: {k: 100}
-gate: {events: 0.1, score: 0.1}
+gate: {events: 0.1, score: auto}
 keep: 7

@@ -1,6 +1,7 @@
 """The checks that a night must pass to be published."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from pydantic import NonNegativeInt
 
@@ -8,6 +9,9 @@ from dist_iova.config import Fraction, Section
 from dist_iova.errors import DistIovaError
 from dist_iova.evaluation.metrics import signed
 from dist_iova.publishing.root import Night, Score
+
+# Other splits hold out much the same events every night. A period is other events, and seasons move its score.
+_USUAL_SHARE, _NEXT_PERIOD_SHARE = 0.1, 0.3
 
 
 class GateError(DistIovaError):
@@ -17,7 +21,7 @@ class GateError(DistIovaError):
 
 class Gate(Section):
     events: Fraction = 0.1  # the shares by which tonight may fall short of the best recent night
-    score: Fraction = 0.1
+    score: Fraction | Literal["auto"] = "auto"
     nights: NonNegativeInt = 14  # published nights that count as recent
     new_events: NonNegativeInt = 1
 
@@ -43,8 +47,10 @@ class Gate(Section):
         metric = tonight.metric
         alike = [night for night in recent if (night.metric, night.split) == (metric, tonight.split)]
         best = max(alike, key=lambda night: signed(metric, night.score), default=None)
-        if best and signed(metric, best.score - tonight.score) > self.score * best.score:
-            raise _fell_short(f"validation {metric}", tonight.score, self.score, best.score, best)
+        part, usual = ("test", _NEXT_PERIOD_SHARE) if tonight.split == "next-period" else ("validation", _USUAL_SHARE)
+        share = usual if self.score == "auto" else self.score
+        if best and signed(metric, best.score - tonight.score) > share * best.score:
+            raise _fell_short(f"{part} {metric}", tonight.score, share, best.score, best)
 
 
 def _fell_short(what: str, found: float, share: float, best: float, night: Score) -> GateError:

@@ -52,6 +52,9 @@ def run_night(job: Job, *, fresh: bool) -> Night:
             options = {"refit": True} | job.model_dump()["train"]
             run = api.train(store, folder / RUN, warm_start=start.run if start else None, **options)
             night = root.describe(folder.name, store, run)
+            if store.summary.periods:  # the newest events reach the validation period only a window later
+                scores = api.evaluate(run, workers=options.get("workers", 1), device=run.config.train.device)
+                night.score = scores[night.metric]
             job.gate.check_score(night, recent)
             return night.model_copy(update={"warm_starts": start.warm_starts + 1 if start else 0})
 

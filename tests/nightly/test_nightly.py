@@ -120,6 +120,13 @@ def test_a_slow_slide_fails_although_each_night_is_near_the_last(metric, step):
     assert [night.night for night in gate.recent(accepted)] == ["11"]
 
 
+def test_a_periods_score_may_move_with_the_season_but_not_halve():
+    best = [record(0, 0.257, [], split="next-period")]
+    Gate().check_score(record(1, 0.2, [], split="next-period"), best)
+    with pytest.raises(GateError, match="30% worse"):
+        Gate().check_score(record(1, 0.175, [], split="next-period"), best)
+
+
 def test_a_log_that_shrinks_slowly_fails_until_it_is_accepted(night):
     log = day(3).take(np.random.default_rng(0).permutation(len(day(3))))
 
@@ -232,6 +239,15 @@ def test_a_log_with_times_goes_on_from_night_to_night_and_repeats_are_not_stale(
         night(timed(51, start=1), **job)  # the source has stopped, and the window has moved on
     repeats = timed(51)[:5].set_column(2, "time", pa.array([1_700_000_000 + 86_400 * 51] * 5))
     assert night(pa.concat_tables([timed(51), repeats]), **job).new_events == 5
+
+
+def test_a_corruption_of_only_the_newest_period_fails(night):
+    job = {"train": POPULAR | {"model": "item-knn"}, "prepare": {"window": "5d"}, "gate": {}}
+    night(timed(50), **job)
+    newest = timed(55, start=50)
+    noise = newest.set_column(1, "item", pa.array(np.random.default_rng(0).permutation(newest["item"])))
+    with pytest.raises(GateError, match="the test ndcg@10"):
+        night(pa.concat_tables([timed(50), noise]), **job)
 
 
 def test_the_launch_script_and_the_commands(night, tmp_path):
