@@ -1,21 +1,26 @@
 """One night: prepare, train, pass the gate, recommend and publish. A night that fails changes nothing published."""
 
+import hashlib
+import inspect
 import logging
 from typing import Any, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, field_validator
 
 from dist_iova import api, models
-from dist_iova.config import Section, flatten, gather_changes
+from dist_iova.config import Section, TrackingSettings, flatten, gather_changes
 from dist_iova.errors import InputError
 from dist_iova.publishing.feedback import count_later_events, new_pairs, score_lists
 from dist_iova.publishing.gate import Gate, GateError
 from dist_iova.publishing.root import DATA, LISTS, RUN, Night, Root
 from dist_iova.runs.folder import RunFolder
-from dist_iova.storage.files import DamagedError, locate, remove
+from dist_iova.storage.files import DamagedError, Location, locate, remove
 from dist_iova.store.folder import Store
+from dist_iova.training.monitoring.tracking import start_wandb
 
 log = logging.getLogger(__name__)
+
+_NOT_FOR_A_JOB = {"run", "out", "data", "history", "overwrite", "unfinished", "options"}
 
 
 class Job(Section):
@@ -25,12 +30,19 @@ class Job(Section):
     root: str
     prepare: dict[str, Any] = Field(default_factory=dict)
     train: dict[Literal["model", "config", "settings", "workers", "refit", "quiet"], Any] = Field(default_factory=dict)
-    recommend: dict[Literal["k", "allow", "deny", "exclude", "repeats", "workers", "device", "layout"], Any] = Field(
-        default_factory=dict
-    )
+    recommend: dict[str, Any] = Field(default_factory=dict)
     gate: Gate = Gate()
     keep: PositiveInt = 7
     fresh_every: PositiveInt = 7  # nights
+
+    @field_validator("recommend")
+    @classmethod
+    def _known_keywords(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Refuse a wrong keyword before the night's training, not after it."""
+        known = inspect.signature(api.recommend).parameters.keys() - _NOT_FOR_A_JOB
+        if unknown := sorted(given.keys() - known):
+            raise ValueError(f"The key {unknown[0]} is not one of {', '.join(sorted(known))}")
+        return given
 
 
 def run_night(job: Job, *, fresh: bool) -> Night:
@@ -72,7 +84,20 @@ def run_night(job: Job, *, fresh: bool) -> Night:
         night = night.model_copy(update=notes | {"previous": last and last.night, "recent": recent})
         root.publish(night)
         root.prune(job.keep)
+        _chart(night, root.path, RunFolder.open(night.run).config.tracking)
         return night
+
+
+def _chart(night: Night, root: Location, settings: TrackingSettings) -> None:
+    """Add the night to the root's one W&B run. It is published already, so nothing here may fail it."""
+    if settings.wandb == "disabled":
+        return
+    numbers = flatten(night.model_dump(include={"events", "new_events", "score", "previous_lists", "warm_starts"}))
+    try:
+        with start_wandb(settings, root, hashlib.sha256(str(root).encode()).hexdigest()[:32], {}) as run:
+            run.log({f"nightly/{key.replace('.', '/')}": value for key, value in numbers if value is not None})
+    except Exception as error:
+        log.warning("W&B failed (%s). The night is published, and current.json has its numbers.", error)
 
 
 def _intact_store(last: Night) -> Store | None:

@@ -250,11 +250,22 @@ def test_a_corruption_of_only_the_newest_period_fails(night):
         night(pa.concat_tables([timed(50), noise]), **job)
 
 
-def test_the_launch_script_and_the_commands(night, tmp_path):
-    first = night(day(0), train=POPULAR)
-    (tmp_path / "job.yaml").write_text(yaml.safe_dump({"log": "log.parquet", "root": "root", "train": POPULAR}))
-    done = isolated(sys.executable, ROOT / "launch/nightly.py", "job.yaml", "--fresh", cwd=tmp_path)
-    assert Night.model_validate_json(done.stdout).previous == first.night
+def test_a_wrong_keyword_is_refused_before_any_work(night, tmp_path):
+    with pytest.raises(InputError, match=r"the key denied is not one of .*deny"):
+        night(day(0), recommend={"denied": [1]})
+    assert not (tmp_path / "root").exists()
+
+
+def test_the_launch_script_the_commands_and_the_chart(night, tmp_path):
+    first, train = night(day(0), train=POPULAR), POPULAR | {"settings": {"tracking.wandb": "offline"}}
+    pq.write_table(day(1), tmp_path / "log.parquet")
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump({"log": "log.parquet", "root": "root", "train": train}))
+    script = sys.executable, ROOT / "launch/nightly.py", "job.yaml", "--fresh"
+    second = Night.model_validate_json(isolated(*script, cwd=tmp_path, env={"HOME": str(tmp_path)}).stdout)
+    assert (second.previous, second.warm_starts) == (first.night, 0)
+    (segment,) = tmp_path.glob("root/wandb/offline-run-*/*.wandb")
+    summary = json.loads(isolated("wandb", "leet", "inspect", "--summary", "--json", segment).stdout)["summary"]
+    assert summary["nightly/previous_lists/hit_rate"] == second.previous_lists.hit_rate
     absent = CliRunner().invoke(app, ["nightly", str(tmp_path / "absent.yaml")])
     assert isinstance(absent.exception, InputError)
     assert Night.model_validate_json(CliRunner().invoke(app, ["rollback", str(tmp_path / "root")]).stdout) == first

@@ -8,6 +8,7 @@ import sys
 import pytest
 from storage.fake_s3 import s3  # noqa: F401
 
+import dist_iova
 from dist_iova import InputError
 from dist_iova.runs.lock import lock_run
 from dist_iova.storage import locks
@@ -128,4 +129,17 @@ def test_the_ranks_of_torchrun_share_an_output_and_keep_their_scratch(tmp_path, 
         os.environ["RANK"] = "0"
         with reserve_output(path, folder=False):
             assert scratch.exists()
+    assert names(tmp_path) == []
+
+
+@pytest.mark.parametrize("command", ["prepare", "train", "tune", "recommend", "similar", "export", "report"])
+def test_every_command_reserves_its_output(command, store, run, tmp_path, monkeypatch):
+    source = {"prepare": "log.csv", "train": store, "tune": store}.get(command, run)
+    name = {"tune": "out.yaml", "recommend": "out.csv", "similar": "out.csv"}.get(command, "out")
+    with reserve_output(tmp_path / name, folder=name == "out"), pytest.raises(InputError, match="another process"):
+        getattr(dist_iova, command)(source, tmp_path / name)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")
+    with pytest.raises(InputError, match="relative path"):
+        getattr(dist_iova, command)(source, name)
     assert names(tmp_path) == []
