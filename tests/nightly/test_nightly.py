@@ -13,11 +13,10 @@ import yaml
 from storage.fake_s3 import s3  # noqa: F401
 from typer.testing import CliRunner
 
-from dist_iova import DistIovaError, InputError, api
+from dist_iova import DistIovaError, InputError, load, nightly, rollback
 from dist_iova.cli import app
 from dist_iova.preparing.synthetic import planted_tastes
 from dist_iova.publishing.gate import Gate, GateError
-from dist_iova.publishing.interface import nightly, rollback
 from dist_iova.publishing.root import Night, Root
 from dist_iova.runs.folder import RunFolder
 from dist_iova.storage.files import entries, locate
@@ -219,7 +218,7 @@ def test_the_root_of_release_0_2_is_continued_and_rolled_back_to(tmp_path, moved
     assert (back.night, back.events, back.score) == (old["night"], old["events"], old["score"])
     assert back.lists == str(folder / "lists.parquet")
     assert nightly(job).previous == old["night"]
-    assert api.load(current(root).run).recommend([["item-5"]])
+    assert load(current(root).run).recommend([["item-5"]])
 
 
 def timed(days, start=0):
