@@ -12,7 +12,7 @@ from dist_iova.storage.files import Address, locate, require_seen, scratch_besid
 from dist_iova.storage.output import reserve_output
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable
+    from collections.abc import Iterable, Mapping
 
     from dist_iova.cluster.workers import Count
     from dist_iova.parallel.group import Group
@@ -33,6 +33,9 @@ def recommend(
     allow: Any = None,
     deny: Any = None,
     exclude: Any = None,
+    where: Mapping[str, Any] | None = None,
+    per: str | None = None,
+    titles: bool = False,
     repeats: bool = False,
     workers: Count = 1,
     device: str = "auto",
@@ -46,6 +49,9 @@ def recommend(
     The users are those of the run's own store, of the store `data`, or of the log `history`, which is read as the run's
     own log was but for `options`. Only items of `allow` and none of `deny` are listed: each is a file or a list of ids.
     No pair of `exclude` is listed: it is a log, or maps users to items. A user's own items need `repeats`.
+
+    With a table of items in the store, `where` maps its columns to the values that items must have, `per` names a
+    column for each value of which a user gets a list, and `titles` adds the items' titles.
     """
     import pyarrow as pa
 
@@ -53,6 +59,7 @@ def recommend(
     from dist_iova.serving.filters import Filters
     from dist_iova.serving.histories import require_serves_cold_users, store_to_serve
     from dist_iova.serving.id_index import IdIndex
+    from dist_iova.serving.item_table import ItemTable
     from dist_iova.serving.lists import check_k, check_layout, load_for_ranking, warn_of_cold_users, write_lists
     from dist_iova.serving.output import reserve_file
     from dist_iova.store.ids import as_text
@@ -76,6 +83,10 @@ def recommend(
 
             require_serves_cold_users(folder)
             store = write_histories(history, scratch / "history", folder.data.summary, folder.data.columns, options)
+        details = None
+        if where or per is not None or titles:
+            table = ItemTable.of(folder, store)
+            filters, details = filters.by_columns(lambda: table, where, per), table.shown(per, titles)
         if exclude is not None:  # whose users need not be among today's
             users = pa.concat_arrays([as_text(store.user_ids), as_text(served.user_ids)])
             filters = filters.excluding(folder, items, exclude, users)
@@ -85,7 +96,7 @@ def recommend(
             group.run_on_all(lambda: require_seen(folder.manifest))
             group.run_on_all(lambda: require_seen(scratch))
             model = load_for_ranking(served, layout, group)
-            return write_lists(served, model, store, path, k, group, filters, overwrite)
+            return write_lists(served, model, store, path, k, group, filters, overwrite, details)
 
         summary = launch.run(job, workers, device)
     warn_of_cold_users(summary, folder)
@@ -103,26 +114,29 @@ def similar(
     data: Address | None = None,
     allow: Any = None,
     deny: Any = None,
+    where: Mapping[str, Any] | None = None,
+    titles: bool = False,
     device: str = "auto",
     overwrite: bool = False,
     unfinished: bool = False,
 ) -> dict[str, int]:
     """Write the k items most like each item to `out` (.parquet, .csv, or None for standard output), and return counts.
 
-    `ids`, a file or a list, names the items to ask about. Only items of `allow` and none of `deny` are listed.
+    `ids`, a file or a list, names the items to ask about. The filters and `titles` are as in `recommend`.
     With `users`, the same is done for the users of the run's own store, or of the store `data`.
     """
     from dist_iova.serving.lists import check_k
-    from dist_iova.serving.output import reserve_file, spelt_for, write_tables
+    from dist_iova.serving.output import details_for, reserve_file, spelt_for, write_tables
 
     check_k(k)
-    if data is not None and not users:
+    if data is not None and not (users or where or titles):
         raise InputError("--data gives users, but similar items were asked for. Add --users, or leave --data out.")
     with nullcontext() if out is None else reserve_file(out, overwrite) as path:
-        among, filters = load(run, data=data, device=device, unfinished=unfinished).neighbours(users, allow, deny)
+        loaded = load(run, data=data, device=device, unfinished=unfinished)
+        among, filters, details = loaded.neighbours(users, allow, deny, where, titles)
         chosen, unknown = among.choose(ids)
         (spelt,), escaped = spelt_for(path, among.index.ids)
-        rows = write_tables(path, among.tables(chosen, k, spelt, filters), overwrite)
+        rows = write_tables(path, among.tables(chosen, k, spelt, filters, details_for(path, details)), overwrite)
     summary = {f"{among.index.role}s": len(chosen), "unknown_ids": unknown, "escaped_ids": escaped, "rows": rows}
     _warn_of_escapes(summary)
     return summary
@@ -161,17 +175,18 @@ def load(
     data: Address | None = None,
     allow: Any = None,
     deny: Any = None,
+    where: Mapping[str, Any] | None = None,
     device: str = "auto",
     unfinished: bool = False,
 ) -> Recommender:
     """Load the weights that a run serves, ready for `.recommend(histories, k)` and `.similar(ids, k)`.
 
-    `allow` and `deny` hold for every call. Users are looked up in the run's own store, or in the store `data`.
+    The filters hold for every call. Users are looked up in the run's own store, or in the store `data`.
     """
     from dist_iova.cluster.launch import local_device
     from dist_iova.serving.recommender import Recommender
 
-    return Recommender(_open(run, unfinished), local_device(device), data, allow, deny)
+    return Recommender(_open(run, unfinished), local_device(device), data, allow, deny, where)
 
 
 def serve(
@@ -183,6 +198,7 @@ def serve(
     data: Address | None = None,
     allow: Any = None,
     deny: Any = None,
+    where: Mapping[str, Any] | None = None,
     device: str = "auto",
     unfinished: bool = False,
 ) -> None:
@@ -194,7 +210,7 @@ def serve(
     from dist_iova.serving.service import Service
 
     def load_run(run: Address) -> Recommender:
-        loaded = load(run, data=data, allow=allow, deny=deny, device=device, unfinished=unfinished)
+        loaded = load(run, data=data, allow=allow, deny=deny, where=where, device=device, unfinished=unfinished)
         if data is not None:
             loaded.look_up([])  # a store that was asked for must open
         return loaded

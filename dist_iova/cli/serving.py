@@ -1,6 +1,6 @@
 """The commands that serve from a run."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -16,6 +16,8 @@ app = typer.Typer()
 Files = list[str] | None  # an option that was given twice must not lose its first file
 Allow = Annotated[Files, Option(metavar="FILE", help="List only these items: one id a line.")]
 Deny = Annotated[Files, Option(metavar="FILE", help="Never list these items.")]
+Where = Annotated[list[str] | None, Option(metavar="COL=VALUE", help="List only the items that have this value.")]
+Titles = Annotated[bool, Option("--titles", help="Add the items' titles, from `prepare --items`.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace --out, once the new file is whole.")]
 
 
@@ -31,7 +33,10 @@ def recommend(
     ] = None,
     allow: Allow = None,
     deny: Deny = None,
+    where: Where = None,
     exclude: Annotated[Files, Option(metavar="PAIRS", help="Never list these pairs of user and item.")] = None,
+    per: Annotated[str | None, Option(metavar="COL", help="A list for each value of this column of items.")] = None,
+    titles: Titles = False,
     repeats: Annotated[bool, Option("--repeats", help="A user's own items may be listed.")] = False,
     workers: Workers = "1",
     device: Device = "auto",
@@ -44,7 +49,7 @@ def recommend(
 ) -> None:
     """Write each user's best items."""
     asked = reading | given(data=data, history=history or None, exclude=exclude or None, layout=layout)
-    asked |= given(allow=_located(allow), deny=_located(deny), repeats=repeats, unfinished=unfinished)
+    asked |= _filters(allow, deny, where) | given(per=per, titles=titles, repeats=repeats, unfinished=unfinished)
     show(api.recommend(run, out, k, workers=workers, device=device, overwrite=overwrite, **asked), as_json)
 
 
@@ -59,6 +64,8 @@ def similar(
     data: Annotated[str | None, Option(help="With --users, compare the users of this store.")] = None,
     allow: Allow = None,
     deny: Deny = None,
+    where: Where = None,
+    titles: Titles = False,
     device: Device = "auto",
     overwrite: Overwrite = False,
     unfinished: Unfinished = False,
@@ -69,7 +76,7 @@ def similar(
         raise InputError(f"Both the id {given_ids[0]!r} and --ids were given. Give ids in one way.")
     if as_json and out is None:
         raise InputError("--json prints counts, but the lists themselves would be printed. Give --out for them.")
-    asked = given(ids=given_ids or _located(ids), users=users, data=data, allow=_located(allow), deny=_located(deny))
+    asked = given(ids=given_ids or _located(ids), users=users, data=data, titles=titles) | _filters(allow, deny, where)
     summary = api.similar(run, out, k, device=device, overwrite=overwrite, unfinished=unfinished, **asked)
     if out is not None:
         show(summary, as_json)
@@ -101,12 +108,23 @@ def serve(
     data: Annotated[str | None, Option(help="Look users up in this store.")] = None,
     allow: Allow = None,
     deny: Deny = None,
+    where: Where = None,
     device: Device = "auto",
     unfinished: Unfinished = False,
 ) -> None:
     """Answer requests for lists and similar items over HTTP."""
-    filters = given(allow=_located(allow), deny=_located(deny))
+    filters = _filters(allow, deny, where)
     api.serve(source, host=host, port=port, data=data, device=device, unfinished=unfinished, **filters)
+
+
+def _filters(allow: Files, deny: Files, where: list[str] | None) -> dict[str, Any]:
+    values: dict[str, list[str]] = {}
+    for condition in where or ():
+        column, equals, value = condition.partition("=")
+        if not equals:
+            raise InputError(f"--where is {condition!r}. Give a column and a value, such as category=Toys.")
+        values.setdefault(column, []).append(value)
+    return given(allow=_located(allow), deny=_located(deny), where=values or None)
 
 
 def _located(files: Files) -> list[Location] | None:

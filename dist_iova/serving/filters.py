@@ -1,6 +1,6 @@
 """Which items a list may hold."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from dist_iova.models.base import Model
 from dist_iova.runs.folder import RunFolder
 from dist_iova.serving.histories import Histories, rows_of, union
 from dist_iova.serving.id_index import IdIndex, is_collection, spelt
+from dist_iova.serving.item_table import ItemTable
 from dist_iova.store.ids import positions
 from dist_iova.store.matrix import Matrix
 
@@ -21,6 +22,7 @@ class Filters(NamedTuple):
     denied: NDArray[np.bool_] | None = None  # for each item, whether it is kept out of every list
     repeats: bool = False
     excluded: Histories | None = None  # for some users, items that are kept out of their own lists
+    groups: NDArray[np.int32] | None = None  # for each item, which of a user's several lists it belongs to
     unknown_allowed: int = 0
     unknown_denied: int = 0
     unknown_excluded: int = 0
@@ -38,11 +40,22 @@ class Filters(NamedTuple):
         if deny is not None:
             named, unknown[1] = items.match(deny, "The deny list", needed=False)
             denied[named] = True
+        return self._denying(denied)._replace(unknown_allowed=unknown[0], unknown_denied=unknown[1])
+
+    def by_columns(self, table: Callable[[], ItemTable], where: Any, per: str | None = None) -> "Filters":
+        """Returns filters that keep only the items `where` names, and that make a list for each value of `per`."""
+        filters = self._denying(~table().matching(where)) if where else self
+        if per is None:
+            return filters
+        groups = table().groups(per)
+        return filters._denying(groups < 0)._replace(groups=groups)
+
+    def _denying(self, denied: NDArray[np.bool_]) -> "Filters":
         if self.denied is not None:
             denied |= self.denied
         if denied.all():
-            raise InputError("The allow and deny lists leave no item, so every list would be empty. Widen them.")
-        return self._replace(denied=denied, unknown_allowed=unknown[0], unknown_denied=unknown[1])
+            raise InputError("The filters allow no item, so every list would be empty. Widen them.")
+        return self._replace(denied=denied)
 
     def excluding(self, run: RunFolder, items: IdIndex, pairs: Any, users: pa.Array) -> "Filters":
         """Returns filters that also keep out `pairs`: a log, or a mapping from some of `users` to lists of items."""

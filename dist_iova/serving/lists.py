@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +21,7 @@ from dist_iova.parallel.memory import least_capacity
 from dist_iova.runs.folder import RunFolder
 from dist_iova.serving.filters import Filters
 from dist_iova.serving.histories import Histories, union
-from dist_iova.serving.output import as_table, spelt_for, write_tables
+from dist_iova.serving.output import as_table, details_for, spelt_for, write_tables
 from dist_iova.storage.files import Location
 from dist_iova.store.folder import Store
 from dist_iova.store.loader import BatchLoader, Users
@@ -99,10 +99,28 @@ class Lists(NamedTuple):
     items: Items
     scores: Scores
     popular: NDArray[np.bool_]
+    ranks: NDArray[np.int32] | None = None  # where a row holds a list for each group, one after another
 
-    def table(self, user_ids: pa.Array, item_ids: pa.Array) -> pa.Table:
+    def table(self, user_ids: pa.Array, item_ids: pa.Array, details: Mapping[str, pa.Array]) -> pa.Table:
         named = {"user": (user_ids, self.users), "item": (item_ids, self.items)}
-        return as_table(named, self.scores, popular=self.popular)
+        return as_table(named, self.scores, details, self.ranks, popular=self.popular)
+
+    def grouped(self, groups: NDArray[np.int32], k: int) -> "Lists":
+        """Returns the first k items of each group, from rankings of the whole catalogue."""
+        keys = groups.astype(np.min_scalar_type(groups.max()))[self.items]  # narrow keys are sorted by radix
+        order = np.argsort(keys, axis=1, kind="stable")
+        keys, items, scores = (np.take_along_axis(array, order, 1) for array in (keys, self.items, self.scores))
+        places, starts = np.arange(keys.shape[1], dtype=np.int32), np.diff(keys, prepend=keys[:, :1]) != 0
+        ranks = places + 1 - np.maximum.accumulate(starts * places, axis=1)
+        row, place = np.nonzero((ranks <= k) & (items >= 0))
+        column = np.arange(len(row)) - np.searchsorted(row, row)
+
+        def packed(array: NDArray[Any]) -> NDArray[Any]:
+            short = np.full((len(array), column.max(initial=0) + 1), -1, array.dtype)
+            short[row, column] = array[row, place]
+            return short
+
+        return self._replace(items=packed(items), scores=packed(scores), ranks=packed(ranks))
 
 
 def make_lists(
@@ -111,8 +129,9 @@ def make_lists(
     """Yields, on the leader, the users' lists in order, and adds to `counts`. Every worker must iterate to the end."""
     device, owners = group.device, model.catalogue.owners
     denied = None if filters.denied is None else torch.from_numpy(filters.denied).to(device)
-    k = min(int(k), model.catalogue.items - (0 if filters.denied is None else int(np.count_nonzero(filters.denied))))
-    height = block_size(device, k)
+    allowed = model.catalogue.items - (0 if filters.denied is None else int(np.count_nonzero(filters.denied)))
+    depth = min(int(k), allowed) if filters.groups is None else allowed
+    height = block_size(device, depth)
     for first, chunk in histories.chunks(height):
         hidden, users = filters.hidden(chunk), np.arange(len(chunk.ids))
         cold = chunk.matrix.lengths(TRAIN) == 0
@@ -128,7 +147,7 @@ def make_lists(
         batches = group.replicas(owners).deal(users, height)
         blocks = BatchLoader(excluded or chunk.matrix, device).blocks(batches)
         for history, block in zip(chunk.batches(model, batches), blocks, strict=True):
-            ranking = model.rank(history, Constraints(block.rows(TRAIN if excluded else _NOTHING), denied), k)
+            ranking = model.rank(history, Constraints(block.rows(TRAIN if excluded else _NOTHING), denied), depth)
             mine = block.users[owners.share(len(block.users))], *ranking
             gathered = [group.gather(tensor, -(-height // owners.size)) for tensor in mine]
             if not group.is_leader:
@@ -136,12 +155,13 @@ def make_lists(
             user, items, scores = (tensor.cpu().numpy() for tensor in gathered)
             filters.require_obeyed(model, items)
             marked = cold[user] & (user >= 0)  # a worker's short share is filled out with -1
-            if marked.any() and (found := popular.lists(user[marked], k, filters, hidden)):
+            if marked.any() and (found := popular.lists(user[marked], depth, filters, hidden)):
                 items[marked], scores[marked] = found
                 counts["popular_lists"] += int(marked.sum())
             else:
                 marked[:] = False
-            yield Lists(first + user, items, scores, marked)
+            lists = Lists(first + user, items, scores, marked)
+            yield lists if filters.groups is None else lists.grouped(filters.groups, min(int(k), depth))
 
 
 def write_lists(
@@ -153,11 +173,13 @@ def write_lists(
     group: Group,
     filters: Filters = _UNFILTERED,
     overwrite: bool = True,
+    details: Mapping[str, pa.Array] | None = None,
 ) -> dict[str, int]:
     """Writes the lists of a store's users, and returns counts. `run` is the one whose weights `model` holds."""
     histories, counts = Histories.of_store(run, store), Counter[str]()
-    ids, escaped = spelt_for(out, histories.ids, run.item_ids)
-    tables = (lists.table(*ids) for lists in make_lists(model, Popular(run), histories, filters, k, group, counts))
+    (user_ids, item_ids), escaped = spelt_for(out, histories.ids, run.item_ids)
+    found, shown = make_lists(model, Popular(run), histories, filters, k, group, counts), details_for(out, details)
+    tables = (lists.table(user_ids, item_ids, shown) for lists in found)
     rows = write_tables(out, tables, overwrite) if group.is_leader else sum(map(len, tables))
     unknown = {"unknown_allowed_ids": filters.unknown_allowed, "unknown_denied_ids": filters.unknown_denied}
     unknown["unknown_excluded_ids"] = filters.unknown_excluded

@@ -30,17 +30,30 @@ def reserve_file(out: Address, overwrite: bool) -> AbstractContextManager[Locati
 
 
 def as_table(
-    named: Mapping[str, tuple[pa.Array, NDArray[np.int64]]], scores: NDArray[np.float32], **marks: NDArray[np.bool_]
+    named: Mapping[str, tuple[pa.Array, NDArray[np.int64]]],
+    scores: NDArray[np.float32],
+    details: Mapping[str, pa.Array],
+    ranks: NDArray[np.int32] | None = None,
+    **marks: NDArray[np.bool_],
 ) -> pa.Table:
     """Returns a row for each entry of some lists.
 
-    `named` has the ids and indices of the lists' owners, then of their entries. `marks` have a value a list.
+    `named` has the ids and indices of the lists' owners, then of their entries. `marks` have a value for each list, and
+    `details` for each id of an entry. By default an entry's rank is its place.
     """
     (owner, (owner_ids, owners)), (entry, (entry_ids, entries)) = named.items()
     row, place = np.nonzero(entries >= 0)
     columns = {owner: owner_ids.take(owners[row]), entry: entry_ids.take(entries[row, place])}
-    columns |= {"rank": place.astype(np.int32) + 1, "score": scores[row, place]}
-    return pa.table(columns | {name: values[row] for name, values in marks.items()})
+    columns["rank"] = place.astype(np.int32) + 1 if ranks is None else ranks[row, place]
+    columns |= {"score": scores[row, place]} | {name: values[row] for name, values in marks.items()}
+    for name, values in details.items():
+        columns[f"item_{name}" if name in columns else name] = values.take(entries[row, place])
+    return pa.table(columns)
+
+
+def details_for(out: Location | None, details: Mapping[str, pa.Array] | None) -> dict[str, pa.Array]:
+    """Returns columns of text as `write_tables` should get them."""
+    return {name: spelt_for(out, column)[0][0] for name, column in (details or {}).items()}
 
 
 def spelt_for(out: Location | None, *id_maps: pa.Array) -> tuple[tuple[pa.Array, ...], int]:

@@ -18,10 +18,12 @@ from dist_iova.runs.folder import RunFolder
 from dist_iova.serving.filters import Filters
 from dist_iova.serving.histories import Histories, require_serves_cold_users, store_to_serve
 from dist_iova.serving.id_index import IdIndex, id_array, is_collection
+from dist_iova.serving.item_table import ItemTable
 from dist_iova.serving.lists import Lists, Popular, check_k, make_lists, warn_of_cold_users
 from dist_iova.serving.similar import Similar
 from dist_iova.serving.vectors import item_side
 from dist_iova.storage.files import Address
+from dist_iova.store.folder import Store
 
 _ONE_AT_A_TIME = threading.Lock()
 
@@ -30,11 +32,18 @@ class Recommender:
     """Threads may share it. `filters` hold for every call."""
 
     def __init__(
-        self, run: RunFolder, device: torch.device, data: Address | None = None, allow: Any = None, deny: Any = None
+        self,
+        run: RunFolder,
+        device: torch.device,
+        data: Address | None = None,
+        allow: Any = None,
+        deny: Any = None,
+        where: Any = None,
     ) -> None:
         self.run, self._data, self._group = run, data, Group(device)
         self.items = IdIndex.of_run(run, "item", run.served.item_ids)
-        self.filters = Filters().narrowed(self.items, allow, deny)
+        self.filters = Filters()
+        self.filters = self.narrowed(allow, deny, where)
         self.model, self._popular = run.served.load_model(self._group), Popular(run.served)
 
     def recommend(
@@ -46,6 +55,9 @@ class Recommender:
         allow: Any = None,
         deny: Any = None,
         exclude: Any = None,
+        where: Any = None,
+        per: str | None = None,
+        titles: bool = False,
         repeats: bool = False,
     ) -> pa.Table:
         """Returns the k best items for each history or user, as a table of `user, item, rank, score, popular`.
@@ -53,7 +65,8 @@ class Recommender:
         `histories` maps users to their item ids, or is a list of such lists (the users are then 0, 1, ...), or is a
         log as `prepare` takes it. `users` are ids to look up in the store instead. Items that the run does not know are
         passed over, and a user left with none gets popular items. Only items of `allow` and none of `deny` are listed,
-        no pair of user and item in `exclude`, and a user's own items only with `repeats`.
+        no pair of user and item in `exclude`, and a user's own items only with `repeats`. `where`, `per` and `titles`
+        read the store's table of items, as in `dist_iova.recommend`.
         """
         check_k(k)
         if (histories is None) == (users is None):
@@ -61,24 +74,33 @@ class Recommender:
         asked = self.read(histories) if users is None else self.look_up(users)
         if not len(asked.ids):
             raise InputError("No history or user was given. Give at least one.")
-        filters = self.filters.narrowed(self.items, allow, deny)._replace(repeats=repeats)
+        filters = self.narrowed(allow, deny, where, per)._replace(repeats=repeats)
         if exclude is not None:
             filters = filters.excluding(self.run, self.items, exclude, asked.ids)
         found, counts = self.rank(asked, k, filters)
         warn_of_cold_users(counts, self.run)
-        return pa.concat_tables(lists.table(asked.ids, self.items.ids) for lists in found)
+        details = self.details(per, titles)
+        return pa.concat_tables(lists.table(asked.ids, self.items.ids, details) for lists in found)
 
     def similar(
-        self, ids: Any = None, k: int = 10, *, users: bool = False, allow: Any = None, deny: Any = None
+        self,
+        ids: Any = None,
+        k: int = 10,
+        *,
+        users: bool = False,
+        allow: Any = None,
+        deny: Any = None,
+        where: Any = None,
+        titles: bool = False,
     ) -> pa.Table:
         """Returns the k items most like each of `ids`, or like every item, as a table of `item, similar, rank, score`.
 
-        Only items of `allow` and none of `deny` are listed. With `users`, it does the same for the store's users.
+        The filters and `titles` are as in `recommend`. With `users`, it does the same for the store's users.
         """
         check_k(k)
-        among, filters = self.neighbours(users, allow, deny)
+        among, filters, details = self.neighbours(users, allow, deny, where, titles)
         with self._turn():
-            return pa.concat_tables(among.tables(among.choose(ids).indices, k, among.index.ids, filters))
+            return pa.concat_tables(among.tables(among.choose(ids).indices, k, among.index.ids, filters, details))
 
     def read(self, histories: Any) -> Histories:
         """Loads histories that are given as `recommend` takes them."""
@@ -102,10 +124,22 @@ class Recommender:
         with self._turn():
             return list(make_lists(self.model, self._popular, histories, filters, k, self._group, counts)), counts
 
-    def neighbours(self, users: bool, allow: Any, deny: Any) -> tuple[Similar, Filters]:
-        """Returns the search among the users or the items, and the filters for it."""
-        among, standing = (self._similar_users, Filters()) if users else (self._similar_items, self.filters)
-        return among, standing.narrowed(among.index, allow, deny)
+    def narrowed(self, allow: Any, deny: Any, where: Any, per: str | None = None) -> Filters:
+        """Returns the standing filters with those of one call."""
+        return self.filters.narrowed(self.items, allow, deny).by_columns(lambda: self.item_table, where, per)
+
+    def details(self, per: str | None, titles: bool) -> dict[str, pa.Array]:
+        return self.item_table.shown(per, titles) if titles or per is not None else {}
+
+    def neighbours(
+        self, users: bool, allow: Any, deny: Any, where: Any, titles: bool
+    ) -> tuple[Similar, Filters, dict[str, pa.Array]]:
+        """Returns the search among the users or the items, with its filters and the columns that it gains."""
+        if not users:
+            return self._similar_items, self.narrowed(allow, deny, where), self.details(None, titles)
+        if where or titles:
+            raise InputError("Similar users were asked for, but `where` and `titles` are about items. Leave them out.")
+        return self._similar_users, Filters().narrowed(self._users, allow, deny), {}
 
     def _turn(self) -> AbstractContextManager[Any]:
         """A GPU's rounding mode is one flag for the process, and Numba's fallback thread pool takes one caller."""
@@ -113,8 +147,16 @@ class Recommender:
         return nullcontext() if shared else _ONE_AT_A_TIME
 
     @cached_property
+    def item_table(self) -> ItemTable:
+        return ItemTable.of(self.run, self._store)
+
+    @cached_property
+    def _store(self) -> Store:
+        return store_to_serve(self.run, self._data)
+
+    @cached_property
     def _stored(self) -> Histories:
-        return Histories.of_store(self.run.served, store_to_serve(self.run, self._data))
+        return Histories.of_store(self.run.served, self._store)
 
     @cached_property
     def _users(self) -> IdIndex:

@@ -18,7 +18,7 @@ from dist_iova.storage.files import Location, reading
 
 log = logging.getLogger(__name__)
 
-MOST_K, MOST_IDS = 1000, 10_000
+MOST_K, MOST_IDS, MOST_COLUMNS = 1000, 10_000, 100
 SECONDS_A_LOOK, SECONDS_A_RETRY = 2.0, 60.0
 _REQUESTS_AT_ONCE = 128
 _CURRENT = "current.json"
@@ -33,6 +33,7 @@ class _Request(BaseModel):
     k: Annotated[int, Field(ge=1, le=MOST_K)] = 10
     allow: Ids | None = None
     deny: Ids | None = None
+    where: Annotated[dict[str, Id | Ids], Field(max_length=MOST_COLUMNS)] | None = None
 
 
 class RecommendRequest(_Request):
@@ -96,8 +97,10 @@ class Service:
 
     def similar(self, request: SimilarRequest) -> Future[Answer]:
         def answer() -> Answer:
-            recommender = self._loaded.recommender
-            table = recommender.similar([request.item], request.k, allow=request.allow, deny=request.deny)
+            recommender = self._recommender_for(request)
+            table = recommender.similar(
+                [request.item], request.k, allow=request.allow, deny=request.deny, where=request.where
+            )
             return {
                 "items": _scored(table["similar"].to_pylist(), table["score"].to_pylist()),
                 "run": recommender.run.id,
@@ -140,6 +143,7 @@ class Service:
         recommender.items.warns = False  # a client's unknown ids would fill the log
         try:
             histories, has_users = recommender.look_up([""]), True
+            recommender.item_table  # noqa: B018  # read now, because old nights are removed
         except DistIovaError as error:
             if needs_users or not recommender.model.serves_cold_users:
                 raise
@@ -148,12 +152,18 @@ class Service:
         recommender.rank(histories, 1, recommender.filters)
         return _Loaded(path, recommender, has_users)
 
+    def _recommender_for(self, request: _Request) -> Recommender:
+        _, recommender, has_users = self._loaded
+        if not has_users and (request.where or getattr(request, "user", None) is not None):
+            raise InputError("This server lacks the run's store, which `user` and `where` need. Give only a history.")
+        return recommender
+
     def _answer_waiting(self) -> None:
         alike = defaultdict(list)
         for place in range(min(self._waiting.qsize(), _REQUESTS_AT_ONCE)):
             request, answer = self._waiting.get()
             if answer.set_running_or_notify_cancel():
-                alone = request.allow is not None or request.deny is not None
+                alone = request.allow is not None or request.deny is not None or request.where is not None
                 alike[request.user is None, request.repeats, place if alone else None].append((request, answer))
         for requests, answers in (zip(*group, strict=True) for group in alike.values()):
             try:
@@ -167,18 +177,19 @@ class Service:
 
     def _rank(self, requests: Sequence[RecommendRequest]) -> list[Answer]:
         """Ranks requests that differ only in their users or histories, and in k."""
-        (_, recommender, has_users), first = self._loaded, requests[0]
+        first = requests[0]
+        recommender = self._recommender_for(first)
         if first.user is None:
             histories = recommender.read([request.history for request in requests])
-        elif has_users:
-            histories = recommender.look_up([str(request.user) for request in requests])
         else:
-            raise InputError("This server does not have the run's store, so it knows no user. Give a history.")
-        filters = recommender.filters.narrowed(recommender.items, first.allow, first.deny)
+            histories = recommender.look_up([str(request.user) for request in requests])
+        filters = recommender.narrowed(first.allow, first.deny, first.where)
         depth = max(request.k for request in requests)
         answers: list[Answer] = []
         for lists in recommender.rank(histories, depth, filters._replace(repeats=first.repeats))[0]:
-            for user, items, scores, popular in zip(*(array.tolist() for array in lists), strict=True):
+            for user, items, scores, popular in zip(
+                *(array.tolist() for array in (lists.users, lists.items, lists.scores, lists.popular)), strict=True
+            ):
                 ids = [recommender.items.listed[item] for item in items[: requests[user].k] if item >= 0]
                 answers.append({"items": _scored(ids, scores), "popular": popular, "run": recommender.run.id})
         return answers

@@ -1,6 +1,6 @@
 """The items most like an item, and the users most like a user."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,7 +56,9 @@ class Similar:
             return Matched(np.arange(len(self.index.ids)), 0)
         return self.index.match(ids, "The list of ids", needed=True)
 
-    def tables(self, chosen: NDArray[np.int64], k: int, ids: pa.Array, filters: Filters) -> Iterator[pa.Table]:
+    def tables(
+        self, chosen: NDArray[np.int64], k: int, ids: pa.Array, filters: Filters, details: Mapping[str, pa.Array]
+    ) -> Iterator[pa.Table]:
         k = min(int(k), len(ids))
         denied = None if filters.denied is None else torch.from_numpy(filters.denied).to(self.device)
         height = block_size(self.device, k if denied is None else len(ids))  # `_by_weight` then ranks every item
@@ -67,7 +69,7 @@ class Similar:
             )
             with torch.no_grad(), tensor_cores(False):
                 found, scores = (tensor.cpu().numpy() for tensor in self.search(rows, denied, k))
-            yield as_table({self.index.role: (ids, asked), "similar": (ids, found)}, scores)
+            yield as_table({self.index.role: (ids, asked), "similar": (ids, found)}, scores, details)
 
 
 def _by_cosine(padded: Tensor, ops: Ops) -> Search:
