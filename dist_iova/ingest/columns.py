@@ -28,7 +28,7 @@ _USUAL_NAMES = {  # a role's later pattern counts only where the earlier ones ma
     "time": (
         "(event|unix)?(timestamp|ts|datetime)(ms|utc)?|(event|unix|unixreview)?time(ms|utc)?|epoch",
         f"({_ACTS})(at|ts|time|timestamp|datetime)",
-        f"({_ACTS})?date|dt",
+        f"({_ACTS})?date|dt|tdat",
     ),
     "weight": (),
     "event": ("(event|action|interaction|behaviou?r)(type|name)|event|action|behaviou?r",),

@@ -9,6 +9,7 @@ import logging
 import re
 from collections import Counter
 from contextlib import suppress
+from itertools import chain
 
 import duckdb
 
@@ -22,11 +23,10 @@ _STRICTLY = "header = false, auto_detect = false, hive_partitioning = false, com
 FORMULA_ESCAPE = r"^'('*[=+\-@\t\r])"  # the apostrophe that our own CSV files put before an id such as +4915
 # Those of a later group often stand inside values, so they count only where no earlier one splits the rows.
 _SEPARATORS = (("\x01",), ("\t",), ("::",), (",", ";"), ("|",), (" ",))
-_NO_QUOTES, _DOUBLED, _BACKSLASHED = (
-    "quote = '', escape = ''",
-    """quote = '"', escape = '"'""",
-    """quote = '"', escape = '\\'""",
-)
+_NO_QUOTES = "quote = '', escape = ''"
+_DOUBLED = """quote = '"', escape = '"'"""
+_BACKSLASHED = """quote = '"', escape = '\\'"""  # Spark's
+_ESCAPED = "quote = '', escape = '\\', strict_mode = false"  # Snowflake and MySQL write a\,b without quotes
 _UNQUOTE = (
     """if(starts_with({0}, '"') AND regexp_full_match({0}, '"([^"]|"")*"'), replace({0}[2:-2], '""', '"'), {0})"""
 )
@@ -36,7 +36,7 @@ _MOST_LINE_BYTES = 1 << 24
 
 def open_delimited(database: duckdb.DuckDBPyConnection, text: Text, chooser: ColumnChooser) -> Table:
     options = chooser.settings
-    sep = options.sep.replace("\\t", "\t") if options.sep else "\t" if options.format == "tsv" else _separator(text)
+    sep = (options.sep or "\t" * (options.format == "tsv") or _separator(text, chooser)).replace("\\t", "\t")
     rows = _sample(text, sep)
     width = _width(rows)[0]
     header = _header_row(text.name, rows, width, chooser)
@@ -68,7 +68,9 @@ def _quoting(database: duckdb.DuckDBPyConnection, text: Text, read: str, sep: st
     """Return the first way to quote under which the whole file parses. Between tabs, a quote is mostly a character."""
     tabbed = sep in "\t\x01"
     ways = [_NO_QUOTES] * tabbed + [_DOUBLED, _BACKSLASHED]
-    for way in ways if (b'"' if tabbed else b'\\"') in text.marks else ():
+    if text.marks & {b"\\,", b"\\\n"} and not any(f'{sep}"' in sep + line for line in text.lines):
+        ways.append(_ESCAPED)
+    for way in ways if text.marks - {b"'"} - (set() if tabbed else {b'"'}) else ():
         with suppress(duckdb.InvalidInputException):
             database.execute(f"SELECT count(*) FROM {read}, {way})").fetchall()
             return way
@@ -78,8 +80,10 @@ def _quoting(database: duckdb.DuckDBPyConnection, text: Text, read: str, sep: st
 def _sample(text: Text, sep: str) -> list[list[str]]:
     """Return the first rows. The csv module takes a separator of one character, and cells of limited length."""
     head = "".join(line if len(line) < 1 << 16 else line[: 1 << 16] + "\n" for line in text.lines)
-    head = re.sub(r'\\"(?=[^,;|\t\n])', "", head).replace(sep, "\x1f")[: csv.field_size_limit()]
-    rows = list(csv.reader(io.StringIO(head), delimiter="\x1f"))
+    head = head.replace(sep, "\x1f")[: csv.field_size_limit()]
+    escapes = (None, "\\") if "\\" in head else (None,)
+    readings = (list(csv.reader(io.StringIO(head), delimiter="\x1f", escapechar=escape)) for escape in escapes)
+    rows = max(readings, key=lambda rows: _width(rows)[::-1])  # that with the most rows alike
     if sep == "\t" and len({line.count(sep) for line in text.lines if line.strip()}) == 1:  # no quote spans lines
         rows = [next(csv.reader([line], delimiter="\x1f")) for line in head.split("\n")]
     return [[cell.replace("\x1f", sep) for cell in row] for row in rows]
@@ -90,7 +94,10 @@ def _width(rows: list[list[str]]) -> tuple[int, int]:
     return max(Counter(map(len, filter(None, rows))).items(), key=lambda pair: pair[::-1])
 
 
-def _separator(text: Text) -> str:
+def _separator(text: Text, chooser: ColumnChooser) -> str:
+    for sep in chain(*_SEPARATORS):
+        if len(names := text.lines[0].split(sep)) > 1 and chooser.recognises([name.strip('"\n') for name in names]):
+            return sep
     for group in _SEPARATORS:
         widths = {sep: _width(_sample(text, sep)) for sep in group}
         if splitting := [sep for sep in group if widths[sep][0] > 1]:

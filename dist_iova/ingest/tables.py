@@ -1,6 +1,7 @@
 """Opens every file or frame that a source stands for as a table in DuckDB."""
 
 import csv
+import json
 import logging
 import lzma
 import os
@@ -32,6 +33,7 @@ MEMORY_LIMIT = "2GB"
 _MOST_THREADS = 8  # each needs a share of that memory
 _OTHER_ENDINGS = (".xlsx", ".xls", ".ods", ".tar", ".tgz", ".7z", ".avro", ".orc", ".feather", ".arrow", ".pkl")
 _LISTS = pa.ListType | pa.LargeListType | pa.FixedSizeListType
+_BY_COLUMN = r'\{"[^"]*":\{"\d+":'  # as pandas writes JSON, unless it is told otherwise
 _EXACT_DECIMAL = r'([^\\]":\s*)(\d{9,}\.\d{7,})'  # in JSON, a time with more digits than a float holds
 
 
@@ -63,7 +65,16 @@ def _explained(name: str) -> Iterator[None]:
         yield
     except duckdb.OutOfMemoryException:
         raise
-    except (duckdb.Error, pa.ArrowException, OSError, EOFError, lzma.LZMAError, csv.Error, UnicodeError) as error:
+    except (
+        duckdb.Error,
+        pa.ArrowException,
+        OSError,
+        EOFError,
+        lzma.LZMAError,
+        csv.Error,
+        UnicodeError,
+        json.JSONDecodeError,
+    ) as error:
         cause = re.split(r"\n\s*(?:Possible |LINE \d|The search space|file = )", str(error))[0]
         cause = re.sub(r'^[\w ]+Error: | in file ".*?",', "", cause)  # the file may be a scratch copy
         cause = "; ".join(line.strip(" .")[:200] for line in cause.splitlines() if line.strip())
@@ -167,7 +178,7 @@ def _open_file(
     return open_lines(text, chooser) or open_delimited(database, text, chooser)
 
 
-def _nested(name: str, schema: Any, subquery: Callable[[list[int]], str], *, json: bool = False) -> Table:
+def _nested(name: str, schema: Any, subquery: Callable[[list[int]], str], *, untyped: bool = False) -> Table:
     """Return a table whose structs' fields, in lists too, are further columns with dotted names.
 
     `subquery` gives the schema's fields at some positions, and names them c0, c1 and so on.
@@ -177,11 +188,11 @@ def _nested(name: str, schema: Any, subquery: Callable[[list[int]], str], *, jso
     names, cells = [], []
     for title, kind, cell, (before, after), top in columns:  # which grows, so that no column's position changes
         if isinstance(kind, _LISTS):
-            before, after = f"{before}list_transform({cell}{'::JSON[]' * json}, lambda one: ", f"){after}"
+            before, after = f"{before}list_transform({cell}{'::JSON[]' * untyped}, lambda one: ", f"){after}"
             cell, kind = "one", kind.value_type
         fields = list(kind) if isinstance(kind, pa.StructType) else []
         for place, field in enumerate(fields, 1):
-            step = f"json_extract({cell}, {_pointer(field.name)})" if json else f"struct_extract_at({cell}, {place})"
+            step = f"json_extract({cell}, {_pointer(field.name)})" if untyped else f"struct_extract_at({cell}, {place})"
             columns.append((f"{title}.{field.name}", field.type, step, (before, after), top))
         names.append(f"{title} (nested)" if fields else title)
         cells.append(before + cell + after)
@@ -195,6 +206,10 @@ def _pointer(key: str) -> str:
 def _open_json(database: Database, text: Text) -> Table:
     """DuckDB finds the keys. Values stay JSON, because a type found in the first records may not hold later ones."""
     head = "".join(text.lines)
+    if re.match(_BY_COLUMN, head) and "\n" not in head.rstrip():
+        columns = json.loads(text.path.read_text(encoding="utf-8"))
+        cells = {key: pa.array(map(json.dumps, column.values()), pa.json_()) for key, column in columns.items()}
+        return _open_arrow(database, text.name, (table := pa.table(cells)).schema, table.select)
     form = "array" if head.lstrip().startswith("[") else "unstructured"
     file = f"{literal(text.path)}, format = '{form}', compression = 'uncompressed', hive_partitioning = false"
     if re.fullmatch(r"\s*\[\s*\]\s*", head):
@@ -212,7 +227,7 @@ def _open_json(database: Database, text: Text) -> Table:
         cells = ", ".join(f"found[{place}] AS c{top}" for place, top in enumerate(tops, 1))
         return f"(SELECT {cells} FROM (SELECT {found} AS found FROM read_json_objects({file})))"
 
-    return _nested(text.name, kind, subquery, json=True)
+    return _nested(text.name, kind, subquery, untyped=True)
 
 
 def _open_arrow(database: Database, name: str, schema: pa.Schema, take: Callable[[list[int]], Any]) -> Table:

@@ -20,7 +20,7 @@ _CODECS = {
     "xz": rb"\xfd7zXZ",
 }
 _UNTIDY = {b"\r", b"\n ", "\ufeff".encode()}
-_MARKS = _UNTIDY | {b'"', b'\\"', b"'"}
+_MARKS = _UNTIDY | {b'"', b'\\"', b"'", b"\\,", b"\\\n"}
 _BLOCK, _SAMPLE_LINES = 1 << 22, 200
 ENCODING_FIX = "Give its --encoding, such as cp1252 or utf-16, or its --format."
 
@@ -29,7 +29,7 @@ class Text(NamedTuple):
     name: str  # for messages
     path: Path
     lines: list[str]  # the first ones
-    marks: set[bytes]  # the kinds of quote that are anywhere in it
+    marks: set[bytes]  # the quotes and escapes that are anywhere in it
 
 
 class NoEventsError(InputError):

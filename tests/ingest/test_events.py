@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import typer
+from storage.fake_s3 import s3  # noqa: F401
 from typer.testing import CliRunner
 
 from dist_iova import InputError
@@ -67,7 +68,12 @@ EXPORTS = {
     "reviews of three lines": 'user_id,item_id,review\n1,10,"a\nb, c\nd"\n2,11,"e\nf\ng"\n',
     "the same between tabs": 'user_id\titem_id\treview\n1\t10\t"a\nb\nd"\n2\t11\t"e\nf\ng"\n',
     "Spark's quotes": 'user,item,title\n1,10,"Screen 55\\""\n2,11,"a \\"b\\", c"\n',
+    "Spark's quotes before the item": 'user,title,item\n1,"Screen 55\\"",10\n2,x,11\n',
     "a quoted path": 'user,item,title\n1,10,"C:\\dir\\"\n2,11,"a ""b"""\n',
+    "tabs in reviews": 'user,item,review\n1,10,"a\tb\nc\td"\n2,11,"e\tf\ng\th"\n',
+    "Snowflake's escapes": "user,title,item\n1,Screen\\, 55,10\n2,two\\\nlines,11\n\\\\N,x,12\n",
+    "an unquoted path": "user,folder,item\n1,C:\\,10\n2,D:\\,11\n",
+    "pandas' JSON": pd.DataFrame({"user": [1, 2, None], "item": ["10", 11, 12]}).to_json(),
     "gzip with no ending": gzip.compress(b"user,item\n1,10\n2,11\n"),
     "Hive": "user\x01item\n1\x0110\n2\x0111\n3\x01\\N\n",
     "Snowflake": "user,item\n1,10\n2,11\n\\\\N,12\n",
@@ -95,11 +101,12 @@ def test_a_list_of_structs_gives_a_row_for_each_item(file, tmp_path):
         assert (list(rows.item), list(rows.weight), events.dropped["no_id"]) == (["a", "b"], [2, 3], 1)
 
 
-def test_a_delta_table_is_read_without_its_deleted_rows(tmp_path):
+def test_a_delta_table_is_read_without_its_deleted_rows(tmp_path, s3):  # noqa: F811
     table = pa.table({"day": ["a", "a", "b"], "Item": [7, 8, 9], "user": ["x", "y", "z"]})
     deltalake.write_deltalake(tmp_path / "table", table, partition_by=["day"])
     deltalake.DeltaTable(tmp_path / "table").delete('"Item" = 8')
-    assert pairs(tmp_path / "table") == [("x", 7), ("z", 9)]
+    s3.objects |= {str(path.relative_to(tmp_path)): path.read_bytes() for path in tmp_path.rglob("*.*")}
+    assert pairs(tmp_path / "table") == pairs("s3://bucket/table") == [("x", 7), ("z", 9)]
     with pytest.raises(InputError, match="holds a Delta table"):
         pairs(tmp_path)
 
