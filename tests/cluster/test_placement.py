@@ -1,15 +1,19 @@
 """Where workers go and when a job gives up on them, without starting Ray."""
 
+import itertools
 import warnings
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from dist_iova import DistIovaError, InputError
-from dist_iova.cluster import driver, launch, workers
+from dist_iova.cluster import connect, driver, launch, workers
 from dist_iova.cluster.ray_train import is_lost_peer
 from dist_iova.cluster.workers import Placement, Workers, in_this_process, place
+from dist_iova.training.events import Link
 
 
 def test_workers_get_as_many_cpus_as_fit_on_the_nodes():
@@ -46,6 +50,26 @@ def test_an_address_that_ray_cannot_read_is_bad_input(monkeypatch):
         launch.run(lambda group, link: None, 2, "cpu")
 
 
+@pytest.mark.parametrize(
+    ("reports", "stop_signal", "message"),
+    [(1, 0, "did not add nodes for 2 × cuda in 1200 s"), (1, 15, "Stopped"), (0, 0, "need 2 GPU")],
+    ids=["slow", "stopped", "no autoscaler"],
+)
+def test_the_wait_for_nodes_ends_and_withdraws_its_request(reports, stop_signal, message, monkeypatch):
+    state = SimpleNamespace(last_seen_cluster_resource_state_version=reports, infeasible_gang_resource_requests=[])
+    monkeypatch.setattr(connect, "time", SimpleNamespace(monotonic=itertools.count().__next__, sleep=lambda _: None))
+    monkeypatch.setattr(connect, "_autoscaler_state", lambda: state)
+    monkeypatch.setattr("ray.is_initialized", lambda: True)
+    monkeypatch.setattr("ray.nodes", lambda: [{"Alive": True, "Resources": {"CPU": 4}}])
+    monkeypatch.setattr("ray.autoscaler.v2.utils.is_autoscaler_v2", lambda fetch_from_server: True)
+    monkeypatch.setattr("ray.util.placement_group", request := Mock())
+    monkeypatch.setattr("ray.util.remove_placement_group", withdraw := Mock())
+    with pytest.raises(DistIovaError, match=message):
+        launch.run(lambda group, _: None, "2:8", "cuda", Link(stop_signal=lambda: stop_signal))
+    request.assert_called_once_with(2 * [{"CPU": 1, "GPU": 1}])
+    withdraw.assert_called_once_with(request.return_value)
+
+
 def test_too_old_a_driver_means_the_cpu_unless_cuda_was_asked_for(monkeypatch, caplog):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: warnings.warn("The driver is too old.", stacklevel=1))
@@ -76,7 +100,7 @@ def test_a_lost_peer_is_retried_and_a_bug_is_not(error, retried):
 def test_a_stopping_job_may_wait_for_an_upload_but_not_for_lost_or_stuck_workers(monkeypatch):
     def after(seconds, heartbeats, stop_signal):
         now = 0
-        monkeypatch.setattr(driver, "time", type("Clock", (), {"monotonic": lambda: now}))
+        monkeypatch.setattr(driver, "time", SimpleNamespace(monotonic=lambda: now))
         watchdog = driver.Watchdog(1200)
         watchdog.note({True})
         now = seconds
