@@ -112,6 +112,7 @@ class ColumnChooser:
     earlier: Layout = field(default_factory=dict)  # of the log that a run was trained on
     timed: bool | None = None  # whether times are needed; with None they are read if the log plainly has them
     stored: Mapping[str, Any] = field(default_factory=dict)  # that log's `LogOptions.meaning`
+    in_order: bool = False  # whether a log with no times gets its row numbers, as seconds, in their place
 
     @cached_property
     def settings(self) -> LogOptions:

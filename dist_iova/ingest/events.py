@@ -16,6 +16,7 @@ from dist_iova.ingest.columns import ColumnChooser, Layout, stem
 from dist_iova.ingest.gathering import Gatherer
 from dist_iova.ingest.tables import connect, describe
 from dist_iova.ingest.text import literal
+from dist_iova.ingest.times import Clock
 from dist_iova.progress import showing
 
 log = logging.getLogger(__name__)
@@ -59,6 +60,9 @@ class Events:
         self._gathered, self._database, self.name = gathered, gathered.database, gathered.name
         self.user_ids, self.item_ids = gathered.number("user"), gathered.number("item")
         clock, chooser = gathered.clock(), gathered.chooser
+        if clock is None and chooser.in_order:  # the layout then has no time
+            (last,) = self._database.sql("SELECT max(rowid) FROM events").fetchall()[0]
+            clock = Clock(f"events.rowid * {10**9}", 0, last * 10**9, dated=False)
         self.layout: Layout = gathered.layout
         self.timed, self.dated = clock is not None, clock is not None and clock.dated
         self.time_range = (clock.first, clock.last) if clock else None

@@ -46,6 +46,7 @@ class Gatherer:
 
     def read(self, sources: Sequence[Any]) -> None:
         done = present = 0.0
+        self.database.execute(f"SET preserve_insertion_order = {self.chooser.in_order}")
 
         def visit(table: Table, share: float) -> None:
             nonlocal done, present

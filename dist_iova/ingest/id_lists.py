@@ -16,7 +16,7 @@ from dist_iova.ingest.columns import ColumnChooser, LogOptions, Table, named, us
 from dist_iova.ingest.delimited import FORMULA_ESCAPE
 from dist_iova.ingest.spellings import as_known
 from dist_iova.ingest.tables import connect, describe, select_cells, visit_tables
-from dist_iova.ingest.text import NoEventsError, Text
+from dist_iova.ingest.text import ENCODING_FIX, NoEventsError, Text
 from dist_iova.ingest.values import as_id, as_text
 
 
@@ -55,8 +55,12 @@ def read_id_list(source: Any, role: str, column_name: str | None = None, known: 
     with connect(describe(source)) as database:
         database.execute("SET preserve_insertion_order = true")
         for each in source if isinstance(source, list | tuple) else [source]:
-            with suppress(NoEventsError):
-                visit_tables(database, each, chooser, visit, open_lines)
+            try:
+                with suppress(NoEventsError):
+                    visit_tables(database, each, chooser, visit, open_lines)
+            except InputError as error:  # a list takes no reading options
+                message = str(error).replace(ENCODING_FIX, "Save it as UTF-8.")
+                raise InputError(re.sub(", or give --format.*", ".", message)) from None
     return pa.chunked_array(found, pa.large_string()).combine_chunks()
 
 

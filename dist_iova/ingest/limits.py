@@ -1,8 +1,7 @@
 """What a log may hold."""
 
-import psutil
-
 from dist_iova.errors import InputError
+from dist_iova.parallel.resources import free_memory
 
 MOST_IDS = 2**31 - 1  # users, and items: indices are 32-bit
 MOST_ROWS = 10**10
@@ -15,8 +14,8 @@ def require_within(count: int, limit: int, what: str, name: str) -> None:
 
 
 def require_memory(needed: int, name: str) -> None:
-    if needed > (present := psutil.virtual_memory().total):
+    if needed > (present := free_memory()):
         raise InputError(
-            f"{name} needs {needed / 2**30:,.1f} GiB for its events, and this machine has {present / 2**30:,.1f} GiB. "
+            f"{name} needs {needed / 2**30:,.1f} GiB for its events, and {present / 2**30:,.1f} GiB is free. "
             "Give a part of it, or use a larger machine."
         )

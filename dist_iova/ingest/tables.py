@@ -25,6 +25,7 @@ from dist_iova.ingest.delimited import open_delimited, open_lists
 from dist_iova.ingest.limits import MOST_ROWS, require_within
 from dist_iova.ingest.listing import delta_table, ending, here, listed
 from dist_iova.ingest.text import ENCODING_FIX, NoEventsError, Text, literal, open_text
+from dist_iova.parallel.resources import cpus
 from dist_iova.storage.remote import Remote
 
 log = logging.getLogger(__name__)
@@ -46,7 +47,7 @@ def connect(name: str) -> Iterator[Database]:
     """Open a database that keeps to its memory limit by spilling to disk."""
     with tempfile.TemporaryDirectory(prefix="dist-iova-") as spill:
         settings = {"memory_limit": MEMORY_LIMIT, "temp_directory": spill, "preserve_insertion_order": "false"}
-        settings["threads"] = str(min(os.cpu_count() or 1, _MOST_THREADS))
+        settings["threads"] = str(min(cpus(), _MOST_THREADS))
         with duckdb.connect(config={**settings, "autoinstall_known_extensions": "false"}) as database:
             database.execute("""
                 SET enable_progress_bar = true; SET enable_progress_bar_print = false; SET progress_bar_time = 0;

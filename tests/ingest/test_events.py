@@ -226,6 +226,14 @@ def test_times_that_cannot_be_ordered_are_refused_only_if_they_were_asked_for(ti
         read(log_with(time=times), time="time")
 
 
+def test_a_history_with_no_times_can_keep_its_order(file):
+    items = np.random.default_rng(0).permutation(300_000)
+    history = file("user,item\n" + "".join(f"1,{item}\n" for item in items) + "1,last\n")
+    events, rows = read(history, ColumnChooser(LogOptions(), in_order=True))
+    assert list(rows.sort_values("time").item) == [*map(str, items), "last"]
+    assert (events.timed, events.dated, "time" in events.layout) == (True, False, False)
+
+
 def test_a_files_own_time_comes_before_its_folders(file, tmp_path, caplog):
     caplog.set_level(logging.INFO, "dist_iova")
     file(f"user,item,event_ts\n1,2,{MAY}\n", "date=2020-01-01/1.csv")

@@ -59,7 +59,7 @@ def test_a_folder_of_parts_and_a_frame(tmp_path):
         ("0123,123\n", "does not say which column"),
         ("123\nNA\n0123;NA\n", "has 2 values"),
         ('123\n"open\nNA\n', "cannot be read"),
-        ("123\n".encode("utf-16"), "is not utf-8 text"),
+        ("123\n".encode("utf-16"), "is not utf-8 text .* Save it as UTF-8"),
     ],
 )
 def test_a_list_that_could_be_misread_is_refused(content, message, tmp_path):
