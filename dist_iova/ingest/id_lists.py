@@ -85,7 +85,7 @@ def _bare_ids(text: Text, expected: set[str]) -> Iterator[str]:
                 cells = [cell.strip() for cell in re.split("[,;\t]", line) if cell.strip()]
                 cells = cells if len(cells) < 2 or expected.intersection(cells) else [line]
             if len(cells) > 1:
-                raise InputError(f"{text.name} has {len(cells)} values in {line[:100]!r}. Quote it if it is one id.")
+                raise csv.Error(f"the line {line[:100]!r} has {len(cells)} values; give one id a line, or quote it")
             yield from (cell if cell in expected else re.sub(FORMULA_ESCAPE, r"\1", cell) for cell in cells)
 
 
