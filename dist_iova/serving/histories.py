@@ -1,8 +1,10 @@
 """The users to serve and their histories: from a store, a log or lists of ids, to a model's batches."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -24,7 +26,32 @@ from dist_iova.store.rows import COLD_USER, Rows
 from dist_iova.store.views import histories
 
 _USERS_PER_CHUNK = 1 << 17
+_LATEST_SECONDS, _MOST_WEIGHT = 1e11, 1e30  # a later time is in milliseconds, and weights are summed in float32
 _SURELY_FOREIGN = 100  # so many distinct items, none of them known, come from a wrong column and not from new users
+
+
+class _Event(NamedTuple):
+    item: Any
+    time: Any = math.nan  # Unix seconds. Events whose times are NaN happened in the order given, up to now
+    weight: Any = 1.0
+
+    @classmethod
+    def of(cls, entry: Any) -> "_Event":
+        """Reads an id, a tuple of the fields or a mapping of them."""
+        if not isinstance(entry, tuple | dict):
+            return cls(entry)
+        try:
+            item, time, weight = cls(**entry) if isinstance(entry, dict) else cls(*entry)
+            if isinstance(time, datetime):
+                time = (time if time.tzinfo else time.replace(tzinfo=UTC)).timestamp()
+            if not abs(time) >= _LATEST_SECONDS and 0 < weight <= _MOST_WEIGHT:
+                return cls(item, float(time), float(weight))
+        except (TypeError, ValueError):
+            pass
+        raise InputError(
+            f"{str(entry)[:100]} is not an event. Give an item, a time in Unix seconds and, if you like, a positive "
+            "weight. Ratings and returns need a log."
+        )
 
 
 @dataclass(frozen=True)
@@ -64,15 +91,27 @@ class Histories:
 
     @classmethod
     def of_lists(cls, items: IdIndex, lists: Mapping[Any, Any]) -> "Histories":
-        """Loads a list of item ids for each user. Items that the run does not know are left out."""
-        lengths, indices = [], []
-        for user, ids in lists.items():
-            if not is_collection(ids):
-                raise InputError(f"User {user!r} has a {type(ids).__name__}. Give a list of item ids for each user.")
-            known = [place for place in items.places(ids) if place >= 0]
+        """Loads a list for each user: of item ids, oldest first, or of events. Unknown items are left out."""
+        lengths, rows = [], []
+        for user, entries in lists.items():
+            if not is_collection(entries):
+                raise InputError(
+                    f"User {user!r} has a {type(entries).__name__}. Give a list of item ids for each user."
+                )
+            events = [_Event.of(entry) for entry in entries]
+            timed = {not math.isnan(event.time) for event in events}
+            if len(timed) > 1:
+                raise InputError("A history has events with a time and events without. Give every event a time.")
+            places = items.places(event.item for event in events)
+            known = [(time, at, weight) for at, (_, time, weight) in zip(places, events, strict=True) if at >= 0]
             lengths.append(len(known))
-            indices += known
-        matrix = Matrix.from_lengths(np.array(lengths, int)[:, None], np.array(indices, np.int32), len(items.ids))
+            rows += sorted(known) if True in timed else known
+        times, indices, weights = np.array(rows, np.float64).reshape(-1, 3).T.copy()
+        columns: dict[str, Any] = {
+            "times": times,
+            "weights": None if (weights == 1).all() else weights.astype(np.float32),
+        }
+        matrix = Matrix.from_lengths(np.array(lengths, int)[:, None], indices.astype(int), len(items.ids), **columns)
         return cls(id_array(lists), Matrix.of_events(matrix), matrix.items)
 
     def take(self, users: Users, ids: pa.Array | None = None) -> "Histories":
@@ -99,7 +138,8 @@ class Histories:
     def batches(self, model: Model, batches: list[Users]) -> Iterator[Rows]:
         """Yields a chunk's batches as the model reads them, with their weights and their events' times."""
         device = model.catalogue.device
-        loader = BatchLoader(self.matrix, device, ratings=model.reads_ratings, events=True)
+        events = self.matrix.events or replace(self.matrix, times=np.full(len(self.matrix.indices), np.nan))
+        loader = BatchLoader(replace(self.matrix, events=events), device, ratings=model.reads_ratings, events=True)
         run_users = None if self.run_users is None else torch.tensor(self.run_users, dtype=torch.int64, device=device)
         for block in loader.blocks(batches):
             if run_users is None:

@@ -8,9 +8,9 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Annotated, Any, NamedTuple, Self, TypedDict
+from typing import Annotated, Any, NamedTuple, NotRequired, Self, TypedDict
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
 
 from dist_iova.errors import DistIovaError, InputError
 from dist_iova.serving.recommender import Recommender
@@ -27,6 +27,12 @@ type Id = int | str
 type Ids = Annotated[list[Id], Field(max_length=MOST_IDS, fail_fast=True)]
 
 
+class Event(TypedDict):
+    item: Id
+    time: NotRequired[FiniteFloat]
+    weight: NotRequired[FiniteFloat]
+
+
 class _Request(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
 
@@ -38,7 +44,7 @@ class _Request(BaseModel):
 
 class RecommendRequest(_Request):
     user: Id | None = None
-    history: Ids | None = None
+    history: Annotated[list[Id | Event], Field(max_length=MOST_IDS, fail_fast=True)] | None = None
     repeats: bool = False
 
     @model_validator(mode="after")
@@ -165,15 +171,21 @@ class Service:
             if answer.set_running_or_notify_cancel():
                 alone = request.allow is not None or request.deny is not None or request.where is not None
                 alike[request.user is None, request.repeats, place if alone else None].append((request, answer))
-        for requests, answers in (zip(*group, strict=True) for group in alike.values()):
-            try:
-                found = self._rank(requests)
-            except Exception as error:  # raised again where the answer is awaited
-                for answer in answers:
-                    answer.set_exception(error)
-            else:
-                for answer, result in zip(answers, found, strict=True):
-                    answer.set_result(result)
+        for group in alike.values():
+            self._answer(group)
+
+    def _answer(self, group: list[tuple[RecommendRequest, Future[Answer]]]) -> None:
+        try:
+            results = self._rank([request for request, _ in group])
+        except Exception as error:  # raised again where the answer is awaited
+            if len(group) == 1:
+                group[0][1].set_exception(error)
+            else:  # one request's mistake must not fail the others
+                for one in group:
+                    self._answer([one])
+        else:
+            for (_, answer), result in zip(group, results, strict=True):
+                answer.set_result(result)
 
     def _rank(self, requests: Sequence[RecommendRequest]) -> list[Answer]:
         """Ranks requests that differ only in their users or histories, and in k."""

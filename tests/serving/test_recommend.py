@@ -219,7 +219,7 @@ def test_a_list_of_ids_may_be_parquet_or_any_column(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.txt", b"123\n0123;NA\n", "cannot be read"),
+        ("a.txt", b"123\n0123;NA\n", "has 2 values"),
         ("a.csv", b'123\n"open\nNA\n', "cannot be read"),
         ("a.txt", "123\n".encode("utf-16"), "not utf-8"),
         ("a.parquet", b"123\n", "cannot be read"),

@@ -5,6 +5,7 @@ import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from datetime import UTC, datetime
 from itertools import product
 
 import numpy as np
@@ -121,6 +122,23 @@ def test_times_and_weights_reach_the_model_from_every_source(shop, listed, monke
         log[log.user == 7][["how many", "time"]].itertuples(False, None)
     )
     assert max(weights) > 1
+
+    loaded, (items, weights, times) = dist_iova.load(run), read[1][users.index(7)]
+    ids = loaded.items.ids.take(items).to_pylist()
+    dates = [datetime.fromtimestamp(time, UTC).replace(tzinfo=None) for time in times]
+    loaded.recommend([list(zip(ids, dates, weights, strict=True))[::-1], ids[::-1]])
+    (timed, untimed), (timed_events, untimed_events) = read[-2:]
+    assert (timed, timed_events) == (read[0][users.index(7)], [items, weights, times])
+    assert (untimed[0], untimed_events[0]) == (sorted(set(items)), items[::-1])
+    assert np.isnan(untimed_events[-1]).all()
+    loaded.recommend(log[["user", "item"]])
+    assert np.isnan(read[-1][0][-1]).all()
+
+
+@pytest.mark.parametrize("entry", [(1, "monday"), (1, 1.7e12), (1, 5, -1), {"item": 1, "rating": 2}, (1, 5), [1, 5]])
+def test_a_malformed_event_is_refused(run, entry):
+    with pytest.raises(dist_iova.InputError, match=r"is not an|every event a time"):
+        dist_iova.load(run).recommend([[2, entry]])
 
 
 def test_lists_in_csv_are_read_back_with_their_ids(listed, tmp_path):

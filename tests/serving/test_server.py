@@ -44,6 +44,7 @@ REQUESTS = [
     {"user": "nobody", "k": 2},
     {"user": 9, "k": 1000},
     {"history": [1, "5", "mystery"], "k": 4},
+    {"history": [{"item": 1, "time": 9, "weight": 2}, {"item": "5", "time": 3.5}]},
     {"history": []},
     {"history": [1], "allow": [1, 2, 3, 4], "deny": [3]},
     {"history": [1], "allow": [1, 2], "repeats": True},
@@ -85,7 +86,16 @@ def test_requests_that_wait_are_ranked_together_and_keep_their_own_answers(servi
     for request, answer in zip(REQUESTS, answers, strict=True):
         assert_same(answer.result(30), wanted_for(loaded, request))
     assert isinstance(bad.exception(), dist_iova.InputError)
-    assert sorted(sizes) == [1, 1, 1, 1, 2, 3]
+    assert sorted(sizes) == [1, 1, 1, 1, 3, 3]
+
+
+def test_a_refused_history_does_not_fail_those_ranked_with_it(service):
+    busy = threading.Event()
+    service._ranking.submit(busy.wait)
+    bad, good = (service.recommend(RecommendRequest(history=[{"item": 1, "weight": weight}])) for weight in (0, 1))
+    busy.set()
+    assert isinstance(bad.exception(30), dist_iova.InputError)
+    assert len(good.result(30)["items"]) == 10
 
 
 @pytest.mark.parametrize(
@@ -103,6 +113,8 @@ def test_requests_that_wait_are_ranked_together_and_keep_their_own_answers(servi
         ("recommend", '{"user": 1, "deny": ["50.0"]}', "has the item '50'"),
         ("recommend", '{"history": [[1]]}', "history: "),
         pytest.param("recommend", json.dumps({"history": [1] * 10_001}), "at most 10000", id="long"),
+        ("recommend", '{"history": [{"item": 1, "rating": 1}]}', "history: "),
+        ("recommend", '{"history": [{"item": 1, "weight": -1}]}', "is not an event"),
         ("recommend", "[", "Invalid JSON"),
         ("similar", '{"item": "in-stock.txt"}', "none is known"),
     ],
