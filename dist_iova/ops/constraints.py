@@ -7,6 +7,8 @@ from torch import Tensor
 
 from dist_iova.store.rows import Rows
 
+_MINUS_INFINITY_BITS = -0x800000  # of a float32, read as an int32
+
 
 class Constraints(NamedTuple):
     excluded: Rows  # for each user, items that their list may not hold
@@ -24,5 +26,7 @@ class Constraints(NamedTuple):
         if self.denied is None:
             return bias
         masked = bias.clone()
-        masked[: len(held)].masked_fill_(self.denied[held.start : held.stop], -torch.inf)
+        # Adds 0 or -inf. On a CPU, `masked_fill` branches at every item and takes eight times as long.
+        terms = self.denied[held.start : held.stop].view(torch.uint8).int().mul_(_MINUS_INFINITY_BITS)
+        masked[: len(held)] += terms.view(torch.float32)
         return masked

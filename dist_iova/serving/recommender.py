@@ -142,9 +142,12 @@ class Recommender:
         return self._similar_users, Filters().narrowed(self._users, allow, deny), {}
 
     def _turn(self) -> AbstractContextManager[Any]:
-        """A GPU's rounding mode is one flag for the process, and Numba's fallback thread pool takes one caller."""
-        shared = self._group.device.type == "cpu" and numba.threading_layer() != "workqueue"
-        return nullcontext() if shared else _ONE_AT_A_TIME
+        """Readies this thread to rank, and returns a lock if it cannot rank beside others."""
+        if self._group.device.type != "cpu":
+            return _ONE_AT_A_TIME  # a GPU's rounding mode is one flag for the whole process
+        # Numba's limit is set for each thread. A new one would take every core, whatever torch was told.
+        numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
+        return _ONE_AT_A_TIME if numba.threading_layer() == "workqueue" else nullcontext()  # that pool takes one caller
 
     @cached_property
     def item_table(self) -> ItemTable:

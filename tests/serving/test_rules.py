@@ -8,11 +8,13 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import product
 
+import numba
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 
 import dist_iova
 from dist_iova.models.base import Model
@@ -241,6 +243,14 @@ def test_calls_on_a_loaded_run_do_not_take_turns(run, monkeypatch):
     with ThreadPoolExecutor(2) as pool:
         lists = list(pool.map(lambda item: loaded.recommend([[0]], allow=[item])["item"].to_pylist(), (1, 2)))
     assert lists == [[1], [2]]
+
+
+def test_a_call_on_a_new_thread_keeps_to_torchs_thread_count(run, monkeypatch):
+    loaded = dist_iova.load(run, device="cpu")
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(loaded.recommend, [[0]]).result()
+        assert pool.submit(numba.get_num_threads).result() == 1
 
 
 WRITERS = {
