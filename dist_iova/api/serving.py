@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from contextlib import nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from dist_iova.errors import InputError
@@ -209,14 +210,9 @@ def serve(
     from dist_iova.serving.app import TOKEN_VARIABLE, run_server
     from dist_iova.serving.service import Service
 
-    def load_run(run: Address) -> Recommender:
-        loaded = load(run, data=data, allow=allow, deny=deny, where=where, device=device, unfinished=unfinished)
-        if data is not None:
-            loaded.look_up([])  # a store that was asked for must open
-        return loaded
-
+    load_run = partial(load, allow=allow, deny=deny, where=where, device=device, unfinished=unfinished)
     token = os.environ.get(TOKEN_VARIABLE) if token is None else token
-    run_server(lambda: Service(locate(source), load_run), host, port, token)
+    run_server(lambda: Service(locate(source), load_run, data), host, port, token)
 
 
 def _open(run: Address, unfinished: bool) -> RunFolder:

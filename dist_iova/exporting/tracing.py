@@ -31,7 +31,7 @@ class Scorer(nn.Module):
             if isinstance(part, Ranker):
                 part.top_k = partial(_all_at_once, part)  # type: ignore[method-assign]
             elif isinstance(part, UserTable):
-                part.values = part.values.new_zeros(1, part.values.shape[1])  # a stranger's: no user's is shipped
+                part.values = part.values.new_zeros(1, part.values.shape[1])  # a cold user's: no user's is shipped
         # Not a submodule, so that only the tensors which scoring reads enter the graph.
         self._lists, self._items = model.lists, catalogue.items
 
@@ -45,7 +45,7 @@ class _TracedRows(Rows):
 
     @classmethod
     def of(cls, history: Tensor, items: int) -> Rows:
-        """From a row of item indices for each stranger. Repeats count once, and what is no item is passed over."""
+        """From a row of item indices for each cold user. Repeats count once, and what is no item is passed over."""
         size = history.shape[0]
         keys = torch.arange(size)[:, None] * items + history
         keys = torch.unique(torch.where((history >= 0) & (history < items), keys, -1).flatten())
@@ -72,7 +72,7 @@ def _sums(size: int, places: Tensor, terms: Tensor) -> Tensor:
 
 
 def _all_at_once(ranker: Ranker, scores: Callable[[slice], Tensor], seen: Rows, k: int, *_: int, **__: int) -> Ranking:
-    """A loop over pieces of the batch would fix its size."""
+    """A loop over chunks of the batch would fix its size."""
     return ranker.catalogue.ops.best_of(scores(slice(None)), ranker.padded, seen, k)
 
 

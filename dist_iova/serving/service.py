@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
 
 from dist_iova.errors import DistIovaError, InputError
 from dist_iova.serving.recommender import Recommender
-from dist_iova.storage.files import Location, reading
+from dist_iova.storage.files import Address, Location, reading
 
 log = logging.getLogger(__name__)
 
@@ -82,9 +82,11 @@ class _Loaded(NamedTuple):
 class Service:
     """One thread ranks. Requests that arrive meanwhile are ranked together, so the weights are read once for all."""
 
-    def __init__(self, source: Location, load: Callable[[Location], Recommender]) -> None:
+    def __init__(self, source: Location, load: Callable[..., Recommender], data: Address | None = None) -> None:
+        """`load` takes a run, and as `data` the store in which to look users up."""
         self._source, self._load, self.follows = source, load, (source / _CURRENT).is_file()
-        self._loaded = self._prepare(self._published(), needs_users=False)
+        self._data = data
+        self._loaded = self._prepare(self._published(), needs_users=data is not None)
         self._failure: tuple[Location | None, float] | None = None  # the run that did not load, and when
         self._waiting: queue.SimpleQueue[tuple[RecommendRequest, Future[Answer]]] = queue.SimpleQueue()
         self._ranking = ThreadPoolExecutor(1, "ranking")
@@ -145,7 +147,8 @@ class Service:
 
     def _prepare(self, path: Location, needs_users: bool) -> _Loaded:
         """Loads a run and ranks once with it, so that no request waits for its store or its kernels."""
-        recommender = self._load(path)
+        beside = path.parent / "data"  # a night's own store, even where the root is mounted at another path
+        recommender = self._load(path, data=self._data or (beside if self.follows and beside.is_dir() else None))
         recommender.items.warns = False  # a client's unknown ids would fill the log
         try:
             histories, has_users = recommender.look_up([""]), True

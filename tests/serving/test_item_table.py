@@ -1,15 +1,18 @@
 import csv
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from fastapi.testclient import TestClient
 
 import dist_iova
+from dist_iova.preparing.histories import write_histories
 from dist_iova.preparing.synthetic import planted_tastes
 from dist_iova.serving.app import create_app
+from dist_iova.serving.lists import load_for_ranking, write_lists
 from dist_iova.serving.service import Service
-from helpers import SMALL
+from helpers import ALONE, SMALL, on_ranks
 
 CATEGORY = {item: ("Toys", "Games", "Books")[item % 3] for item in range(1, 38)} | {
     38: "Rare",
@@ -59,6 +62,27 @@ def test_per_gives_the_list_that_each_category_would_get_alone(shop, k, tmp_path
     assert pq.read_table(tmp_path / "lists.parquet")["item"].to_pylist() == [
         row["item"] for row in found.to_pylist() if row["user"] != -5
     ]
+
+
+def write_on_ranks(group, run, store, folder, filters):
+    for layout in ("users", "items"):
+        model = load_for_ranking(run, layout, group)
+        summary = write_lists(run, model, store, folder / f"{layout}-{group.size}.parquet", 2, group, filters)
+    return summary
+
+
+def test_two_workers_write_what_one_does_under_every_rule(shop, tmp_path):
+    """Every fourth user likes nothing, and the last block of users is one worker's alone."""
+    user, loaded = np.arange(1101).repeat(3), dist_iova.load(shop)
+    log = pa.table({"user": user, "item": np.arange(len(user)) * 7 % 40, "rating": np.where(user % 4, 5, 1)})
+    store = write_histories(log, tmp_path / "data", shop.data.summary, shop.data.columns, {"min_rating": 3})
+    filters = loaded.narrowed(None, [3], None, "category").excluding(shop, loaded.items, {1100: [38]}, store.user_ids)
+    arguments = shop.served, store, tmp_path, filters
+    alone = write_on_ranks(ALONE, *arguments)
+    assert on_ranks(2, tmp_path, write_on_ranks, *arguments) == [alone, alone]
+    assert alone["popular_lists"] == 276
+    one, *two = (pq.read_table(tmp_path / f"{name}.parquet") for name in ("users-1", "users-2", "items-2"))
+    assert [table.drop_columns("score") for table in two] == [one.drop_columns("score")] * 2
 
 
 def test_titles_follow_their_items_and_are_safe_in_csv(shop, tmp_path):

@@ -10,6 +10,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
 import pytest
 from fastapi.testclient import TestClient
 
@@ -17,7 +19,7 @@ import dist_iova
 from dist_iova.serving import service as answering
 from dist_iova.serving.app import MOST_BODY_BYTES, check_access, create_app
 from dist_iova.serving.service import RecommendRequest, Service
-from helpers import SMALL
+from helpers import ROOT, SMALL
 
 TOKEN = "a-secret-of-20-chars"
 
@@ -208,6 +210,15 @@ def test_a_root_is_followed_without_failing_a_request_and_a_damaged_night_is_pas
         finally:
             done.set()
         assert asking.result() == {run.id, second.id}
+
+
+def test_a_released_root_is_served_from_wherever_it_is_mounted(tmp_path):
+    root = shutil.copytree(ROOT / "tests/stored/0.2/nightly", tmp_path / "elsewhere")
+    night = json.loads((root / "current.json").read_text())["night"]
+    lists = pq.read_table(root / "nights" / night / "lists.parquet")
+    user = lists["user"][0].as_py()
+    wanted = lists.filter(pc.equal(lists["user"], user))
+    assert_same(Service(root, dist_iova.load).recommend(RecommendRequest(user=user, k=len(wanted))).result(30), wanted)
 
 
 def test_the_command_serves_on_loopback_until_it_is_stopped(run, tmp_path):
