@@ -57,18 +57,18 @@ def as_id(cell: str, kind: str, role: str, missing: list[str], *, integer: bool 
 
 
 def as_number(cell: str, kind: str, role: str, *, required: bool, decimal_comma: bool) -> str:
-    """Return SQL for a number, or NULL where there is none. A column that nobody asked for is never refused."""
+    """Return SQL for a number, or NULL or NaN where there is none. A column that nobody asked for is never refused."""
     if kind not in ("VARCHAR", "JSON"):
-        return f"nullif({'cast' if required else 'try_cast'}({cell} AS DOUBLE), 'NaN')"
+        return f"{'cast' if required else 'try_cast'}({cell} AS DOUBLE)"
     text = as_text(cell, kind)
     if decimal_comma:
         text = rf"if(regexp_full_match({text}, '-?[1-9]\d?\d?(\.\d{{3}})+(,\d+)?'), replace({text}, '.', ''), {text})"
     narrow = rf"regexp_replace({NARROW.format(text)}, ' (\d{{3}})', '\1', 'g')"
     wrong = refusal(role, text, f"which is not a number; give a number or --{role}")
     # One or two digits after a comma can only be decimals. Three could be thousands, and are refused.
-    return rf"""nullif(coalesce(
+    return rf"""coalesce(
         try_cast({text} AS DOUBLE),
         CASE WHEN {BLANK.format(text)} THEN NULL
              WHEN regexp_full_match({narrow}, '[-+]?\d+(\.\d*|,\d\d?)?') THEN replace({narrow}, ',', '.')::DOUBLE
              WHEN lower({narrow}) IN ('true', 'false', 'yes', 'no') THEN {narrow}::BOOLEAN::DOUBLE
-             ELSE {wrong if required else "NULL"} END), 'NaN')"""
+             ELSE {wrong if required else "NULL"} END)"""

@@ -169,6 +169,12 @@ def test_a_no_is_delivered_and_is_not_a_liking(columns, options):
     assert (list(rows.liked), sum(events.disliked.values())) == ([False, True], 1)
 
 
+def test_nan_is_no_rating():
+    for ratings in ([float("nan"), 4], ["NaN", "4"]):
+        events, rows = read(log_with(rating=ratings), min_rating=3)
+        assert (events.dropped["no_rating"], list(rows.rating)) == (1, [4])
+
+
 def test_a_weight_is_the_column_times_the_events():
     log = log_with(n=[2, -3, 4, None, 1], event=["Purchase", "return", "view", "purchase", "impression"])
     events, rows = read(log, weight="n", event_weights=["purchase=5", "impression=0"])
