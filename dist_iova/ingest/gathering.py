@@ -111,7 +111,8 @@ class Gatherer:
             cells["moment"] = as_time("time_cell", types["time"], settings.time_format)
             columns += ["moment.whole", "moment.billionths", "moment.dated"]
         if "rating" in types and settings.min_rating is not None:  # a float32 3.6 is below the float64 3.6
-            enough = f"nullif(rating, 'NaN') >= '{settings.min_rating!r}'::{'FLOAT' if types['rating'] == 'FLOAT' else 'DOUBLE'}"
+            precision = "FLOAT" if types["rating"] == "FLOAT" else "DOUBLE"
+            enough = f"nullif(rating, 'NaN') >= '{settings.min_rating!r}'::{precision}"
             del signs["rating"]
         negative = " OR ".join(["false", *(f"{role} {test}" for role, test in signs.items() if role in types)])
         columns += [f"{enough} AS rated_enough", f"({negative}) IS TRUE AS negative"]
