@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import dist_iova
+from dist_iova.ops.select import require_agreement
 from dist_iova.preparing.synthetic import planted_tastes
 from helpers import SMALL, as_words, isolated
 
@@ -75,6 +76,7 @@ def test_doctor_reports_the_machine_and_the_memory_of_a_job(call, store, tmp_pat
 
 def test_doctor_finds_a_kernel_that_is_wrong(call, monkeypatch):
     monkeypatch.setattr("dist_iova.ops.cpu.pair_scores", lambda hidden, weights, row, item: row.float())
+    require_agreement.cache_clear()  # an earlier test may have checked the right kernels
     code, _, message = call("doctor", "train.device=cpu")
     assert (code, "pair scores" in message) == (1, True)
 
@@ -139,7 +141,7 @@ REFUSALS = {
     "evaluate run --layout sideways": "--layout is 'sideways'",
     "train log.csv --out new": "log.csv is not a store",
     "train damaged --out new": "indices.npy is missing or damaged",
-    "train future --out new": "format version 2",
+    "train future --out new": "format version 99",
     "evaluate data": "data is not a run",
     "evaluate broken-run": "part-00000.safetensors is missing or damaged",
     "recommend run --out log.csv": "log.csv already exists",
@@ -180,7 +182,7 @@ def bad_inputs(store, run, tmp_path_factory):
         (folder / name).write_bytes((folder / name).read_bytes()[:-100])
     shutil.copytree(run.path, folder / "no-checkpoints", ignore=shutil.ignore_patterns("checkpoints"))
     dist_iova.prepare(planted_tastes(601, 203, 12_000, tastes=7), folder / "other-split", seed=1)
-    (folder / "future" / "store.json").write_text('{"version": 2}')
+    (folder / "future" / "store.json").write_text('{"version": 99}')
     return folder
 
 
