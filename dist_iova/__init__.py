@@ -1,6 +1,6 @@
 """Fast, reproducible training of variational-autoencoder recommenders."""
 
-from dist_iova.api import evaluate, export, fetch, load, prepare, recommend, similar, train
+from dist_iova.api import evaluate, export, fetch, load, prepare, recommend, serve, similar, train
 from dist_iova.errors import DistIovaError, InputError
 from dist_iova.publishing.interface import nightly, rollback
 from dist_iova.reporting.api import report
@@ -19,6 +19,7 @@ __all__ = [
     "recommend",
     "report",
     "rollback",
+    "serve",
     "similar",
     "train",
     "tune",
