@@ -41,10 +41,16 @@ def show(result: Mapping[str, Any], as_json: bool) -> None:
 
 def show_metrics(metrics: Mapping[str, float]) -> None:
     from dist_iova.config import CUTOFFS
+    from dist_iova.evaluation.comparison import METRIC, comparison_table
 
     print(f"Test split: {metrics['users']:,} users ({metrics['skipped_users']:,} more have nothing held out)")
     print(" " * 14 + "".join(f"{f'@{k}':>8}" for k in CUTOFFS))
-    for name in dict.fromkeys(key.partition("@")[0] for key in metrics if "@" in key):
+    for name in dict.fromkeys(key.partition("@")[0] for key in metrics if "@" in key and "/" not in key):
         print(f"{name:14}" + "".join(f"{metrics[f'{name}@{k}']:8.4f}" for k in CUTOFFS))
     if "rmse" in metrics:
         print(f"{'rmse':14}{metrics['rmse']:8.4f}")
+    if table := comparison_table(metrics):
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        print(f"\n{METRIC} beside the baselines. A lead is the run's, with its paired 95% interval.")
+        for label, *cells in table:
+            print(label.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), sep="   ")

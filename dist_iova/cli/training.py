@@ -45,7 +45,9 @@ def train(
     warm_start: Annotated[
         str | None, Option(metavar="RUN", help="Start from this run's weights and settings, matched by id.")
     ] = None,
-    refit: Annotated[bool, Option("--refit", help="Then train the weights to serve on all of the input.")] = False,
+    refit: Annotated[
+        bool | None, Option(help="Then go on training on all of the input, for serving. It is the default.")
+    ] = None,
     unfinished: Annotated[
         bool, Option("--unfinished", help="Let --warm-start take a run that did not finish.")
     ] = False,
@@ -67,7 +69,7 @@ def train(
         unfinished=unfinished,
     )
     records, metric, events = run.metrics(), run.config.train.metric, run.served.data.summary
-    score = records[run.best_epoch - 1].get(f"validation/{metric}")
+    score = run.best_record().get(f"validation/{metric}")
     print(
         f"{out} holds epoch {run.best_epoch} of {len(records)}"
         + ("." if score is None else f": validation {metric} {score:.4f}.")
@@ -85,6 +87,12 @@ def train(
 @app.command()
 def evaluate(
     run: Run,
+    repeats: Annotated[
+        bool, Option("--repeats", help="Keep users' earlier items in the lists and in the truth.")
+    ] = False,
+    periods: Annotated[
+        int, Option(metavar="N", help="Score the last N test periods. Each earlier one trains a run of its own.")
+    ] = 1,
     data: Annotated[str | None, Option(help="The run's store, if it has moved.")] = None,
     workers: Workers = "1",
     device: Device = "auto",
@@ -92,6 +100,15 @@ def evaluate(
     unfinished: Unfinished = False,
     as_json: AsJson = False,
 ) -> None:
-    """Score a run on its test split, ranking the whole catalogue."""
-    metrics = api.evaluate(run, data=data, workers=workers, device=device, layout=layout, unfinished=unfinished)
+    """Score a run on its test split, ranking the whole catalogue, beside simple baselines."""
+    metrics = api.evaluate(
+        run,
+        repeats=repeats,
+        periods=periods,
+        data=data,
+        workers=workers,
+        device=device,
+        layout=layout,
+        unfinished=unfinished,
+    )
     show(metrics, as_json) if as_json else show_metrics(metrics)

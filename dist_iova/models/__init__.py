@@ -26,6 +26,7 @@ from dist_iova.models.neighbourhood.ease import Ease
 from dist_iova.models.neighbourhood.knn import ItemKnn, UserKnn
 from dist_iova.models.neighbourhood.pop import Pop
 from dist_iova.models.search_space import Space
+from dist_iova.models.temporal.baselines import BuyAgain, RecentPop
 from dist_iova.ops.layers import Catalogue
 
 MODELS: dict[str, type[Model]] = {
@@ -44,6 +45,8 @@ MODELS: dict[str, type[Model]] = {
     "neumf": NeuMf,
     "mf": Mf,
     "pop": Pop,
+    "recent-pop": RecentPop,
+    "buy-again": BuyAgain,
     "item-knn": ItemKnn,
     "user-knn": UserKnn,
     "ease": Ease,

@@ -1,6 +1,6 @@
 """What a model may do beyond ranking. It gains an ability by having the method, with no need to inherit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
@@ -17,6 +17,12 @@ class TrainingRows(Protocol):
 
     def counts(self) -> Tensor:
         """Return how many of the rows have each item."""
+
+    def recent_counts(self, half_life: float) -> Tensor:
+        """Return each item's number of events, if they have times. One that is `half_life` seconds old counts half."""
+
+    def events(self) -> Rows:
+        """Return every event with its time and its weight, packed and on the host, if the log has times."""
 
     def split(self, count: int, work: Callable[[slice], Tensor], at_once: int) -> Tensor:
         """Return `work`'s rows for all of `range(count)`, found at most `at_once` at a time, wherever there is room."""
@@ -40,6 +46,15 @@ class HasClosedForm(Protocol):
 class TunesOnValidation(Protocol):
     def tuned_setting(self) -> TunedSetting | None:
         """Return the setting that validation chooses, or None if the user has fixed it."""
+
+
+@runtime_checkable
+class FitsBlend(Protocol):
+    def fit_blend(self, batches: Iterable[tuple[Rows, Rows]], seed: int) -> dict[str, Tensor]:
+        """Return weights, by name, fitted to histories and the events that followed them in the validation period.
+
+        It is called once, with the best weights, if the model `reads_events`. Until then it is validated without them.
+        """
 
 
 @runtime_checkable

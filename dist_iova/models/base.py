@@ -64,6 +64,7 @@ class Model(nn.Module, ABC):
     serves_cold_users: ClassVar[bool] = True  # whether it ranks for users that it was not trained on
     warm_starts: ClassVar[bool] = True  # whether a warm start has any use for its weights
     traceable: ClassVar[bool] = True  # whether `lists` can be exported: see exporting/tracing.py
+    validates_with_repeats: ClassVar[bool] = False  # whether a user's own items stay in its validation lists
     head: Head
 
     def __init__(self, settings: Any, catalogue: Catalogue) -> None:
@@ -73,6 +74,11 @@ class Model(nn.Module, ABC):
     @property
     def reads_ratings(self) -> bool:
         return isinstance(self, PredictsRatings)
+
+    @property
+    def reads_events(self) -> bool:
+        """Whether its lists depend on `history.events`: the times, the repeats and the weights."""
+        return False
 
     @torch.no_grad()
     def initialise(self, seed: int, frequencies: Tensor) -> None:

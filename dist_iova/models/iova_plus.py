@@ -3,8 +3,11 @@
 The autoencoder learns broad tastes. The regression learns what a few hundred latent dimensions cannot hold, such as
 that a sequel follows its original. Both estimate the probability of an event, so they mix without rescaling. Where
 histories are short the autoencoder's probabilities are small and flat, and their square root mixes better.
+
+On a next-period split that mixture only chooses the best epoch. The lists come from the blend in `temporal/`.
 """
 
+from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
@@ -17,6 +20,8 @@ from dist_iova.models.iova import Iova, IovaSettings
 from dist_iova.models.layers import Residual
 from dist_iova.models.neighbourhood.knn import TIE_BREAK
 from dist_iova.models.search_space import Space, log_uniform
+from dist_iova.models.temporal.blend import Temporal
+from dist_iova.models.temporal.fitting import Sources, draw_examples, fit_blend
 from dist_iova.models.vae import Autoencoder
 from dist_iova.ops.batch import Batch
 from dist_iova.ops.constraints import Constraints
@@ -28,6 +33,7 @@ from dist_iova.store.rows import Rows
 _SHARES = tuple(tenths / 10 for tenths in range(1, 10))
 _LONG_HISTORY = 50  # events a user
 _SAMPLED_FROM = 1 << 15  # items
+_ROWS_AT_LEAST = 128  # of a product with the head, which would else wait on memory
 
 
 class _OptimizerSettings(OptimizerSettings):
@@ -95,6 +101,7 @@ class IovaPlus(Iova):
         self.averaged = self.new_autoencoder().requires_grad_(False)
         self.item_item = ItemItem(catalogue, min(self.settings.neighbours, catalogue.items))
         self.ranker = Ranker(catalogue)
+        self.temporal = Temporal(catalogue) if catalogue.period else None
         self.register_buffer("share", torch.tensor(settings.first_share(catalogue.statistics)))
         self.register_buffer("epochs_seen", torch.zeros((), dtype=torch.int64))
 
@@ -107,6 +114,10 @@ class IovaPlus(Iova):
     @property
     def scoring(self) -> Autoencoder:
         return self.averaged
+
+    @property
+    def reads_events(self) -> bool:
+        return self.temporal is not None
 
     def tuned_setting(self) -> TunedSetting | None:
         return TunedSetting("share", self.share, _SHARES) if self.settings.share == "auto" else None
@@ -124,6 +135,16 @@ class IovaPlus(Iova):
             self.share.fill_(self.settings.share)
         self.item_item.fit(data.rows, self.settings.penalty, self.settings.penalty_power, data.split)
         self.ranker.fill(TIE_BREAK * data.counts() / self.catalogue.training_users)
+        if self.temporal:
+            self.temporal.fit(data.events(), data.split)
+
+    def fit_blend(self, batches: Iterable[tuple[Rows, Rows]], seed: int) -> dict[str, Tensor]:
+        assert self.temporal is not None
+        sources = Sources(self.temporal, self.averaged.head, self.item_item, self.ranker)
+        generator = torch.Generator().manual_seed(seed)
+        examples = [draw_examples(sources, past, self._hidden(past), later, generator) for past, later in batches]
+        blend = fit_blend(examples, self.temporal.trends.features.cpu(), generator)
+        return blend.state_dict(prefix="temporal.blend.")
 
     @torch.no_grad()
     def end_epoch(self) -> None:
@@ -134,6 +155,12 @@ class IovaPlus(Iova):
             average.lerp_(latest[name], rate)
 
     def lists(self, history: Rows, constraints: Constraints, k: int) -> Ranking:
+        if self.temporal and history.events is not None:
+            blended = self.temporal.scorer(history.events, self._hidden(history), self.averaged.head, self.item_item)
+            return self.ranker.top_k(blended, constraints, k, least_rows=_ROWS_AT_LEAST)
         head, power = self.averaged.head, self.settings.power
         dense = self.embed(history), head.weight.padded, head.bias.padded, power
         return self.ranker.mixed_top_k(Mixture(*dense, self.share, history, self.item_item.by_source), constraints, k)
+
+    def _hidden(self, history: Rows) -> Tensor:
+        return self.catalogue.owners.all_gather_rows(self.embed(history), history.size)

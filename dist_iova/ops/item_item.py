@@ -1,7 +1,4 @@
-"""A sparse item-item layer: each item is a ridge regression on its nearest items.
-
-A neighbour's penalty grows with its rank, so the far ones matter little and their number is not a delicate setting.
-"""
+"""Sparse item-item layers: a regression of each item on its nearest items, and counts of what follows what."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -18,18 +15,44 @@ SHRINK = 10.0  # added to the product of two items' norms, so that one shared us
 LEAST_KEPT = 64  # or half of an item's weights, the largest in size; the rest would cost time in every list
 LONGEST_ROW = 2000  # a row costs its length squared, so a longer one is thinned evenly
 GRAM_VALUES_AT_ONCE = 1 << 27
+FOLLOWED = 32  # items that are kept as leading to each
 _SOLVED_VALUES_AT_ONCE = {"cpu": 1 << 21, "cuda": 1 << 27}
 
 Split = Callable[[int, Callable[[slice], Tensor], int], Tensor]
 
 
-class ItemItem(nn.Module):
-    def __init__(self, catalogue: Catalogue, neighbours: int) -> None:
+class SparseLayer(nn.Module):
+    """An item's score is a weighted sum over `kept` other items."""
+
+    def __init__(self, catalogue: Catalogue, kept: int) -> None:
         super().__init__()
-        self.catalogue, self.width = catalogue, neighbours
-        self.kept = max(neighbours // 2, min(neighbours, LEAST_KEPT))
-        self.neighbours = Table(catalogue, self.kept, dtype=torch.int32)  # -1 where an item has too few
-        self.weights = Table(catalogue, self.kept)
+        self.catalogue, self.kept = catalogue, kept
+        self.neighbours = Table(catalogue, kept, dtype=torch.int32)  # -1 where an item has too few
+        self.weights = Table(catalogue, kept)
+
+    def forward(self, history: Rows) -> Tensor:
+        """The rows' scores for the items held, padding included."""
+        return self.catalogue.ops.sparse_product(history, self.by_source, len(self.weights.padded))
+
+    def _fill(self, whole: Tensor) -> None:
+        """From items × 2 × `kept`: the neighbours, and the bits of their weights."""
+        self.neighbours.fill(whole[:, 0])
+        self.weights.fill(whole[:, 1].view(torch.float32))
+        vars(self).pop("by_source", None)
+
+    @cached_property
+    def by_source(self) -> Rows:
+        """For each item of the catalogue, its weights in the scores of the items held."""
+        neighbours = self.neighbours.values
+        return Rows.of_table(neighbours, self.weights.values, neighbours >= 0).transposed(self.catalogue.items)
+
+
+class ItemItem(SparseLayer):
+    """A ridge regression. A neighbour's penalty grows with its rank, so their number is not a delicate setting."""
+
+    def __init__(self, catalogue: Catalogue, neighbours: int) -> None:
+        super().__init__(catalogue, max(neighbours // 2, min(neighbours, LEAST_KEPT)))
+        self.width = neighbours
 
     def fit(self, rows: Rows, penalty: float, popularity_power: float, split: Split) -> None:
         """Solves every item's regression, on the device. `split` shares the items among the workers."""
@@ -51,20 +74,24 @@ class ItemItem(nn.Module):
             return torch.stack([found.gather(1, largest), solved.gather(1, largest).view(torch.int32)], 1)
 
         in_order = split(catalogue.items, regress, max(GRAM_VALUES_AT_ONCE // self.width**2, 1))
-        found, solved = in_order[order.argsort()].unbind(1)
-        self.neighbours.fill(found)
-        self.weights.fill(solved.view(torch.float32))
-        vars(self).pop("by_source", None)
+        self._fill(in_order[order.argsort()])
 
-    def forward(self, history: Rows) -> Tensor:
-        """The rows' scores for the items held, padding included."""
-        return self.catalogue.ops.sparse_product(history, self.by_source, len(self.weights.padded))
 
-    @cached_property
-    def by_source(self) -> Rows:
-        """For each item of the catalogue, its weights in the regressions of the items held."""
-        neighbours = self.neighbours.values
-        return Rows.of_table(neighbours, self.weights.values, neighbours >= 0).transposed(self.catalogue.items)
+class Follows(SparseLayer):
+    """How often an item came soon after another, or beside it, per event of that other. Recent pairs weigh most."""
+
+    def __init__(self, catalogue: Catalogue) -> None:
+        super().__init__(catalogue, FOLLOWED)
+
+    def fit(self, events: Rows, split: Split) -> None:
+        """Counts on the host, from packed rows. `split` shares the items among the workers."""
+        from dist_iova.ops.cpu.follows import Sequences
+
+        catalogue = self.catalogue
+        sequences = Sequences(events, catalogue.items, 3 * catalogue.period)
+        self._fill(
+            split(catalogue.items, lambda part: sequences.leading_to(part, FOLLOWED).to(catalogue.device), 1 << 18)
+        )
 
 
 def _gram(rows: Rows, weights: Tensor, catalogue: Catalogue) -> Gram:

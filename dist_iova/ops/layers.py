@@ -38,10 +38,12 @@ class Catalogue:
     users: int = 0
     training_users: int = 0  # those of them that are not held out
     events: int = 0  # that are trained on
+    period: float = 0.0  # the seconds in a validation period, if the split is by time
 
     @classmethod
     def of(cls, summary: StoreSummary, ops: Ops, owners: Group, precision: str) -> "Catalogue":
-        return cls(summary.items, ops, owners, precision, summary.users, summary.training_users, summary.train)
+        counts = summary.users, summary.training_users, summary.train
+        return cls(summary.items, ops, owners, precision, *counts, summary.period)
 
     @property
     def statistics(self) -> Statistics:
@@ -129,10 +131,11 @@ class Ranker(Table):
         constraints: Constraints,
         k: int,
         values_an_item: int = 1,
+        least_rows: int = 1,
     ) -> Ranking:
         """`scores` gives some of the rows' scores for every item held, padding included."""
         seen, bias = constraints.excluded, constraints.masked(self.padded, self.catalogue.held)
-        height = rows_at_once(max(len(self.padded), 1) * values_an_item, self.padded.device)
+        height = max(rows_at_once(max(len(self.padded), 1) * values_an_item, self.padded.device), least_rows)
         chunks = [slice(start, start + height) for start in range(0, max(seen.size, 1), height)]
         rankings = [self.catalogue.ops.best_of(scores(rows), bias, seen.take(rows), k) for rows in chunks]
         return _merged(Ranking(*map(torch.cat, zip(*rankings, strict=True))), self.catalogue.owners)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from dist_iova.ingest.columns import ColumnChooser, LogOptions
@@ -46,6 +47,11 @@ def write_histories(
 def _read(
     sources: Any, summary: StoreSummary, columns: StoredColumns, options: Mapping[str, Any] | None
 ) -> tuple[Log, Matrix]:
-    log = read_log(sources, ColumnChooser(LogOptions.of(options or {}), columns, stored=summary.reading))
+    in_order = summary.periods is not None
+    chooser = ColumnChooser(LogOptions.of(options or {}), columns, stored=summary.reading, in_order=in_order)
+    log = read_log(sources, chooser)
     matrix = split(log.matrix, hold_out=False, seed=0, weights=log.weights)
-    return log, replace(matrix, events=log.standing_events)
+    events = log.standing_events
+    if events and "time" not in log.layout:  # its times are row numbers, and NaN says that only the order is known
+        events = replace(events, times=np.full(len(events.indices), np.nan))
+    return log, replace(matrix, events=events)

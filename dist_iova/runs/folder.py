@@ -39,13 +39,15 @@ from dist_iova.storage.files import (
 )
 from dist_iova.store.folder import Store
 from dist_iova.store.ids import ITEMS_FILE, USERS_FILE, read_ids, write_ids
-from dist_iova.store.views import whole_input, with_training
+from dist_iova.store.views import until_validation, whole_input, with_training
 
 log = logging.getLogger(__name__)
 
 VERSION = 2
 MANIFEST, METRICS_FILE, WEIGHTS, CHECKPOINTS = "run.json", "metrics.jsonl", "weights", "checkpoints"
 COUNTS_FILE, MOVED_FILE, DEPARTED_FILE, REFIT = "counts.npy", "moved.npy", "departed.npy", "refit"
+RECENT_FILE = "recent.npy"
+_RECENT_PERIODS = 0.25  # the half-life of what is popular now
 
 
 class Origin(NamedTuple):
@@ -59,7 +61,7 @@ class Origin(NamedTuple):
         """Return the store as the run trains on it: what the earlier weights have seen is not held out."""
         if self.lineage.refit_of is not None:
             return whole_input(store)
-        return with_training(store, self.arrays.get(MOVED_FILE, np.zeros(0, np.int64)))
+        return with_training(until_validation(store), self.arrays.get(MOVED_FILE, np.zeros(0, np.int64)))
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,10 @@ class RunFolder:
         for name, ids in {USERS_FILE: store.user_ids, ITEMS_FILE: store.item_ids}.items():
             write_ids(buffer := io.BytesIO(), ids)  # type: ignore[arg-type]
             contents[name] = buffer.getvalue()
-        for name, array in {COUNTS_FILE: store.matrix.training_counts(), **origin.arrays}.items():
+        arrays: dict[str, NDArray[Any]] = {COUNTS_FILE: store.matrix.training_counts(), **origin.arrays}
+        if store.summary.period:
+            arrays[RECENT_FILE] = store.matrix.recent_counts(store.summary.period * _RECENT_PERIODS)
+        for name, array in arrays.items():
             np.save(buffer := io.BytesIO(), array)
             contents[name] = buffer.getvalue()
         checksums = {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
@@ -220,7 +225,12 @@ class RunFolder:
         stored = COUNTS_FILE in self.checksums or (self.path / COUNTS_FILE).is_file()
         return self._array(COUNTS_FILE) if stored else None
 
-    def _array(self, name: str) -> NDArray[np.int64]:
+    @cached_property
+    def popularity(self) -> NDArray[Any] | None:
+        """What ranks the items for a user with no history: recent events on a next-period split, else `item_counts`."""
+        return self._array(RECENT_FILE) if RECENT_FILE in self.checksums else self.item_counts
+
+    def _array(self, name: str) -> NDArray[Any]:
         with self._verified(name) as file:
             return np.asarray(np.load(file))
 
@@ -243,7 +253,7 @@ class RunFolder:
 
     @cached_property
     def served(self) -> "RunFolder":
-        """The run whose weights make lists: the refit if there is one, which has the same users and items."""
+        """The run whose weights make lists: the refit if there is one, which may have more users and items."""
         refit = self.found_at(self.path / REFIT)
         if refit is None or refit.data.refit_of is None:
             return self
@@ -253,7 +263,8 @@ class RunFolder:
         return self
 
     def best_record(self) -> dict[str, float]:
-        return self.metrics()[self.best_epoch - 1]
+        """Return the best epoch's metrics, with the validation scores of the weights as they were finished."""
+        return self.metrics()[self.best_epoch - 1] | self.weights.notes.validation
 
     def chosen_settings(self) -> dict[str, float]:
         """What validation made of the model's `auto` settings."""

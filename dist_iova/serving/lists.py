@@ -65,7 +65,7 @@ class Popular:
     """Ranks the items by how many users the run's weights saw with each."""
 
     def __init__(self, run: RunFolder) -> None:
-        self._run, self._counts = run, run.item_counts
+        self._run, self._counts = run, run.popularity
 
     @cached_property
     def _by_count(self) -> tuple[Items, NDArray[np.int64]] | None:

@@ -62,6 +62,11 @@ class StoreSummary(Record):
     periods: Periods | None = None
     reading: dict[str, JsonValue] = {}  # the options that decide what a history means
 
+    @property
+    def period(self) -> float:
+        """The length of the validation period in seconds, or 0 for a split that is not by time."""
+        return self.periods.test - self.periods.validation if self.periods else 0.0
+
 
 StoredColumns = dict[str, dict[str, Any]]
 """By role, such as `user`: the position and the name of the log's column."""

@@ -183,6 +183,16 @@ class Matrix:
             np.add.at(counts, indices, 1)
         return counts
 
+    def recent_counts(self, half_life: float) -> NDArray[np.float64]:
+        """Returns each item's number of training events. One that is `half_life` older than the last counts half."""
+        events, counts = self.events, np.zeros(self.items)
+        assert events is not None
+        assert events.times is not None
+        now = max(times.max(initial=-np.inf) for times in events.in_training(events.times))
+        for indices, times in zip(events.in_training(events.indices), events.in_training(events.times), strict=True):
+            np.add.at(counts, indices, np.exp2((times - now) / half_life))
+        return counts
+
     def _with(self, offsets: NDArray[np.int64], columns: dict[str, Any]) -> "Matrix":
         return replace(self, offsets=offsets, **columns)
 

@@ -19,6 +19,7 @@ from dist_iova.store.folder import Store
 from dist_iova.study.folder import MANIFEST, RECIPE_FILE, Failure, Result, SeedFolder, StudyFolder, locked
 from dist_iova.study.plan import Experiment
 from dist_iova.study.tuning import Tuner, freed_afterwards, write_recipe
+from dist_iova.training.backtest import at_test_cut
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +80,7 @@ class Task:
         if not run.finished:
             raise DistIovaError("Training was stopped.")
         device = local_device(run.config.train.device)
-        means, users = score_test_users(run.load_model(Group(device)), run.as_trained(self.store), device)
+        means, users = score_test_users(*at_test_cut(run, self.store, Group(device)), device)
         with staged(self.folder.users) as draft:
             pq.write_table(users, draft)
         self.folder.write(Result(best_epoch=run.best_epoch, test=means))

@@ -16,7 +16,7 @@ from dist_iova.store.manifest import StoreSummary
 from dist_iova.training.events import Link, Notice
 from dist_iova.training.loop import Trainer
 from dist_iova.training.planning.resolve import resolve_for_workers
-from dist_iova.training.transfer.refit import refit_config, refit_origin
+from dist_iova.training.transfer.refit import plan_refit
 
 
 @dataclass(frozen=True)
@@ -47,10 +47,11 @@ class TrainingJob:
             return stop_signal
         gc.collect()  # the first model and its optimisers refer to each other
         run = group.run_on_leader(lambda: RunFolder.open(self.out))
-        origin = group.run_on_leader(lambda: refit_origin(run, self.store, self.warm_start, link))
-        if origin is None:
+        plan = group.run_on_leader(lambda: plan_refit(run, self.store))
+        if plan is None:
             return 0
-        return self._fit(refit_config(run), origin, self.out / REFIT, group, link, lock)
+        settings, origin = plan
+        return self._fit(models.configure(settings), origin, self.out / REFIT, group, link, lock)
 
     def _fit(
         self, config: Config, origin: Origin, out: Location, group: Group, link: Link, lock: Location | None

@@ -14,7 +14,7 @@ from dist_iova.config import Config
 from dist_iova.errors import DistIovaError, DivergedError
 from dist_iova.evaluation.metrics import signed
 from dist_iova.evaluation.ranking import tally_lists
-from dist_iova.models.abilities import TunesOnValidation
+from dist_iova.models.abilities import FitsBlend, TunesOnValidation
 from dist_iova.models.base import Solved, Trained
 from dist_iova.ops.precision import tensor_cores
 from dist_iova.ops.sampled import Sampler
@@ -26,8 +26,8 @@ from dist_iova.runs.manifest import Execution
 from dist_iova.runs.notes import TrainState
 from dist_iova.storage.files import Location, require_seen
 from dist_iova.store.folder import Store
-from dist_iova.store.loader import BatchLoader
-from dist_iova.store.matrix import VALIDATION
+from dist_iova.store.loader import BatchLoader, Users
+from dist_iova.store.matrix import TRAIN, VALIDATION, Matrix
 from dist_iova.training.checkpointer import Checkpointer
 from dist_iova.training.events import Advanced, EpochEnded, Link, Started
 from dist_iova.training.fitter import COMMUNICATION, Fitter
@@ -42,6 +42,7 @@ from dist_iova.training.transfer.weights import transfer_weights
 EVALUATION, SAVING = "evaluation", "saving"
 _FRESH = Origin()
 EPOCHS_BETWEEN_TUNINGS = 4  # each costs two or more validations
+_BLEND_USERS, _BLEND_USERS_AT_ONCE = 4096, 128
 
 
 class _InterruptedError(Exception):
@@ -60,7 +61,14 @@ class Trainer:
         self.model = model = models.build(self.config, catalogue)
         counts, self._users = torch.from_numpy(matrix.training_counts()).to(device), store.summary.training_users
         model.initialise(train.seed, (counts + 0.5) / (self._users + 1))
-        self.loader = BatchLoader(matrix, device, train.stream, ratings=model.reads_ratings)
+        self._blends = isinstance(model, FitsBlend) and model.reads_events
+        self.loader = BatchLoader(
+            matrix.with_repeats() if model.validates_with_repeats else matrix,
+            device,
+            train.stream,
+            ratings=model.reads_ratings,
+            events=model.reads_events and not self._blends,
+        )
         graphs = graphs_for(train, model)
         self.fitter: Fitter
         if isinstance(model, Solved):
@@ -75,10 +83,7 @@ class Trainer:
             cuda_graphs=graphs is not None,
             streamed=self.loader.streaming,
         )
-        candidates = np.flatnonzero(matrix.lengths(VALIDATION))
-        self.validation_users = np.sort(
-            np.random.default_rng(train.seed).permutation(candidates)[: int(train.validation_users)]
-        )
+        self.validation_users = self._some_users(self.loader.matrix, int(train.validation_users))
         self.state, self._sync, self._validation_sync = TrainState(), WorkerSync(group), WorkerSync(group)
 
     def fit(self, out: Location, lock: Location | None = None, origin: Origin = _FRESH) -> int:
@@ -86,8 +91,7 @@ class Trainer:
         checkpointer = Checkpointer(out, lock or out, self.config.checkpoint, self.model, self.fitter)
         self.state = now = checkpointer.restore(self.link)
         if origin.weights and now == TrainState():
-            self.group.run_on_all(partial(require_seen, origin.weights.manifest))
-            self.group.run_on_all(partial(transfer_weights, origin.weights, self.model, self.fitter, self.store))
+            self.start_from(origin.weights)
         run = self.group.run_on_leader(
             partial(RunFolder.begin, out, self.config, self.store, self.execution, now.epochs, origin)
         )
@@ -106,8 +110,36 @@ class Trainer:
                     checkpointer.save_best()
             raise
         if self._is_done():
+            if self._blends and len(self._blend_users()):
+                checkpointer.load_best(now.best_epoch)
+                checkpointer.save_blended(now.best_epoch, self.fit_blend())
             self.group.run_on_leader(run.finish)
         return stop_signal
+
+    def start_from(self, run: RunFolder) -> None:
+        self.group.run_on_all(partial(require_seen, run.manifest))
+        self.group.run_on_all(partial(transfer_weights, run, self.model, self.fitter, self.store))
+
+    @torch.no_grad()
+    def fit_blend(self) -> dict[str, float]:
+        """Fit the blend of the weights as they are, and return its validation scores."""
+        model, users = self.model, self._blend_users()
+        assert isinstance(model, FitsBlend)
+        loader = BatchLoader(self.store.matrix, self.group.device, self.config.train.stream, events=True)
+        blocks = loader.blocks(np.split(users, range(_BLEND_USERS_AT_ONCE, len(users), _BLEND_USERS_AT_ONCE)))
+        batches = ((block.rows(TRAIN), block.events.rows(VALIDATION)) for block in blocks if block.events)
+        weights = model.fit_blend(batches, self.config.train.seed)
+        model.load_state_dict(self.group.run_on_leader(lambda: weights), strict=False)  # alike to the last bit
+        return self._score(loader) if len(self.validation_users) else {}
+
+    def _blend_users(self) -> Users:
+        assert self.store.matrix.events is not None
+        return self._some_users(self.store.matrix.events, min(int(self.config.train.validation_users), _BLEND_USERS))
+
+    def _some_users(self, matrix: Matrix, most: int) -> Users:
+        """Return a sample of those with something to validate on."""
+        candidates = np.flatnonzero(matrix.lengths(VALIDATION))
+        return np.sort(np.random.default_rng(self.config.train.seed).permutation(candidates)[:most])
 
     def fit_in_memory(self, should_stop: Callable[[EpochEnded], bool]) -> bool:
         """Train with no run folder, showing each epoch to `should_stop`. Returns whether training reached its end."""
@@ -206,13 +238,8 @@ class Trainer:
             raise DivergedError(f"a weight overflowed by step {self.fitter.steps}")
 
     def _validate(self, epoch: int, after_round: Callable[[float], None] = lambda part: None) -> dict[str, float]:
-        users = self.validation_users
-
-        def score() -> dict[str, float]:
-            tally = tally_lists(self.model, self.loader, users, VALIDATION, self.group, after_round=after_round)
-            return {f"validation/{name}": value for name, value in tally.means(len(users), self.group).items()}
-
-        if not len(users):
+        score = partial(self._score, self.loader, after_round)
+        if not len(self.validation_users):
             return {}
         setting = self.model.tuned_setting() if isinstance(self.model, TunesOnValidation) else None
         if setting is None:
@@ -230,6 +257,17 @@ class Trainer:
             setting.value.fill_(before)  # which a checkpoint must have, if this is interrupted
         setting.value.fill_(values[place])
         return scores | {f"{SOLVE}/{setting.name}": values[place]}
+
+    def _score(self, loader: BatchLoader, after_round: Callable[[float], None] = lambda part: None) -> dict[str, float]:
+        model, users, group, missed = (
+            self.model,
+            self.validation_users,
+            self.group,
+            self.store.unreachable_in(VALIDATION),
+        )
+        repeats = model.validates_with_repeats
+        tally = tally_lists(model, loader, users, VALIDATION, group, missed, repeats=repeats, after_round=after_round)
+        return {f"validation/{name}": value for name, value in tally.means(len(users), group).items()}
 
     def _merit(self, record: dict[str, float]) -> float:
         metric = self.config.train.metric

@@ -22,14 +22,14 @@ class TrainingRequest:
     changes: Mapping[str, Any]  # to the default settings, as dotted keys
     resume: bool = False
     warm_start: Location | None = None
-    refit: bool = False
+    refit: bool | None = None  # None is yes, but for a resumed run, which keeps its own choice
     unfinished: bool = False  # whether the run to start from may be
 
     def resolve(self) -> TrainingJob:
         """Settle all that does not depend on the workers' machines."""
         store, out, warm = self.store, self.out.resolve(), self.warm_start and self.warm_start.resolve()
         earlier = RunFolder.found_at(out) if self.resume else None
-        refit = self.refit or bool(earlier and earlier.data.refit)
+        refit = self.refit if self.refit is not None else bool(earlier and earlier.data.refit)
         if earlier:
             given, warm = resumed_config(earlier, store, self.changes), resumed_warm_start(earlier, warm)
         elif warm:

@@ -19,7 +19,7 @@ class SharedRows:
         self._matrix, self._group, self.validated = matrix, group, validated
 
         def gathered(array: Any) -> Tensor:
-            return torch.from_numpy(np.concatenate(list(matrix.in_training(array)))).to(group.device)
+            return _in_training(matrix, array).to(group.device)
 
         lengths = torch.from_numpy(matrix.training_lengths()).to(group.device)
         self.rows = Rows.of_lengths(gathered(matrix.indices), lengths, gathered(matrix.ratings) if ratings else None)
@@ -39,3 +39,17 @@ class SharedRows:
 
     def counts(self) -> Tensor:
         return self.rows.items.bincount(minlength=self._matrix.items)
+
+    def recent_counts(self, half_life: float) -> Tensor:
+        return torch.from_numpy(self._matrix.recent_counts(half_life)).to(self._group.device)
+
+    def events(self) -> Rows:
+        events = self._matrix.events
+        assert events is not None
+        rows = Rows.of_lengths(_in_training(events, events.indices), torch.from_numpy(events.training_lengths()))
+        weights = None if events.weights is None else _in_training(events, events.weights)
+        return rows._replace(times=_in_training(events, events.times), weights=weights)
+
+
+def _in_training(matrix: Matrix, column: Any) -> Tensor:
+    return torch.from_numpy(np.concatenate(list(matrix.in_training(column))))

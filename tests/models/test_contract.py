@@ -34,8 +34,9 @@ NARROW = {
     "macridvae": {"model.latent": 16, "model.concepts": 3},
 }
 
+NOT_PERSONAL = "pop", "recent-pop", "buy-again"  # in what is new to a user
 WITHOUT_COLD_USERS = "bpr", "neumf"
-WITHOUT_VECTORS = "macridvae", "neumf", "pop", "item-knn", "user-knn", "ease"
+WITHOUT_VECTORS = "macridvae", "neumf", *NOT_PERSONAL, "item-knn", "user-knn", "ease"
 WITHOUT_ONNX = *WITHOUT_COLD_USERS, "macridvae", "mf", "user-knn"
 BEYOND_VECTORS = ("iova-plus",)
 ALLOW, DENY = range(1, ITEMS, 3), range(0, ITEMS, 7)  # both reach into every worker's slice
@@ -51,7 +52,7 @@ def short(name, **more):
 
 
 def train(store, out, settings, resume=False):
-    return dist_iova.train(store, out, settings=settings, resume=resume, quiet=True)
+    return dist_iova.train(store, out, settings=settings, resume=resume, refit=False, quiet=True)
 
 
 def rated(matrix):
@@ -104,7 +105,7 @@ def assert_same_weights(found, wanted, tolerance):
         assert (found[key] - wanted[key]).double().norm() <= tolerance * wanted[key].double().norm(), key
 
 
-@pytest.mark.parametrize("name", [name for name in models.MODELS if name != "pop"])
+@pytest.mark.parametrize("name", [name for name in models.MODELS if name not in NOT_PERSONAL])
 def test_it_learns_planted_tastes(name, tastes, tmp_path):
     run = train(tastes, tmp_path / "run", short(name, epochs=30, batch_size=32))
     rows = lists_of(run, tmp_path / "lists.parquet", 3).to_pylist()

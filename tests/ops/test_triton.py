@@ -46,7 +46,7 @@ NARROW = {
     "cdae": {"width": 3},
     "neumf": {},
     **{name: {"factors": 3} for name in ("wmf", "bpr", "enmf", "mf")},
-    **{name: {} for name in ("pop", "item-knn", "user-knn", "ease")},
+    **{name: {} for name in ("pop", "recent-pop", "buy-again", "item-knn", "user-knn", "ease")},
 }
 JOURNEYS = {
     "iova": TINY_IOVA,

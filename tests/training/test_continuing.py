@@ -162,11 +162,11 @@ def test_a_warm_start_and_its_refit_are_the_same_resumed_and_on_several_workers(
         assert distance(weights_of(run.served), weights_of(whole.served)) < 1e-3
 
 
-def test_a_refit_is_a_run_on_the_whole_input_with_what_validation_chose(days, yesterday, tmp_path):
+def test_a_refit_goes_on_from_the_best_weights_on_the_whole_input_with_what_validation_chose(days, yesterday, tmp_path):
     share = yesterday.metrics()[yesterday.best_epoch - 1]["solve/share"]
     everything = dist_iova.prepare(day(0), tmp_path / "data", split="none")
-    chosen = {"train.epochs": yesterday.best_epoch, "model": yesterday.config.model.model_dump() | {"share": share}}
-    direct = train(everything, tmp_path / "run", QUICK | chosen)
+    chosen = {"train.epochs": 1, "model": yesterday.config.model.model_dump() | {"share": share}}
+    direct = train(everything, tmp_path / "run", QUICK | chosen, warm_start=yesterday)
     assert distance(weights_of(yesterday.served), weights_of(direct)) == 0
     lists = [dist_iova.load(run).recommend([[5, 10]], 5) for run in (yesterday, direct)]
     assert lists[0] == lists[1]

@@ -1,34 +1,33 @@
-"""The second run, on the whole input, with what the first one's validation chose."""
+"""The second fit, on events that the first held out, with what the first one's validation chose."""
+
+from typing import Any
 
 from dist_iova import models
-from dist_iova.config import Config
 from dist_iova.runs.folder import REFIT, Origin, RunFolder
 from dist_iova.runs.manifest import Lineage
-from dist_iova.storage.files import Location, remove
+from dist_iova.storage.files import remove
 from dist_iova.store.folder import Store
 from dist_iova.store.views import whole_input
-from dist_iova.training.events import Link, Notice
+
+_SHORTER = 6  # times, than the first fit
 
 
-def refit_config(run: RunFolder) -> Config:
-    return models.configure(run.settings | run.chosen_settings() | {"train.epochs": run.best_epoch})
+def refit_settings(run: RunFolder) -> dict[str, Any]:
+    """A model that can go on from the run's best weights takes a few epochs. Any other is solved again."""
+    goes_on = models.find(run.config.model.name).warm_starts
+    epochs = max(round(len(run.metrics()) / _SHORTER), 1) if goes_on else run.best_epoch
+    return run.settings | run.chosen_settings() | {"train.epochs": epochs}
 
 
-def refit_origin(run: RunFolder, store: Store, warm: Location | None, link: Link) -> Origin | None:
-    """Return what the refit starts from, or None if nothing was held back. Removes a refit that is out of date."""
-    if whole_input(store).summary.train == run.data.summary.train:
+def plan_refit(run: RunFolder, store: Store) -> tuple[dict[str, Any], Origin] | None:
+    """Return the refit's settings and start, or None if nothing was held back. Removes a refit that is out of date."""
+    whole, seen = whole_input(store).summary, run.data.summary
+    if (whole.train, whole.times) == (seen.train, seen.times):
         return None
-    # Earlier refits are never checked against today's test events.
-    lineage = Lineage(refit_of=run.best_epoch, unchecked_start=warm is not None)
-    begun = RunFolder.checkpointed_at(run.path / REFIT)
+    # Earlier runs are never checked against the test events of the refit's view.
+    lineage = Lineage(refit_of=run.best_epoch, unchecked_start=run.data.warm_start is not None)
+    settings, begun = refit_settings(run), RunFolder.checkpointed_at(run.path / REFIT)
     if begun and begun.lineage == lineage:
-        return Origin(lineage)
+        return settings | {"train.epochs": begun.config.train.epochs}, Origin(lineage)
     remove(run.path / REFIT)
-    if warm is None:
-        return Origin(lineage)
-    # The few epochs of a warm start go furthest from the weights that have seen the most.
-    found = RunFolder.found_at(warm)
-    if found and run.data.warm_start and found.id == run.data.warm_start.id:
-        return Origin(lineage, RunFolder.open(warm).served)
-    link.report(Notice(f"{warm} is gone, so the refit starts from this run's own weights."))
-    return Origin(lineage, run)
+    return settings, Origin(lineage, run)

@@ -12,14 +12,9 @@ from dist_iova.storage.files import Location, locate
 from dist_iova.store.folder import Store
 from dist_iova.training.planning.resolve import resolve_for_data
 
-_CHOSEN_ANEW = (
-    "train.device",
-    "train.kernels",
-    "train.stream",
-    "train.cuda_graphs",
-    "parallel.layout",
-)  # they belong to the machines
-_FREE = *_CHOSEN_ANEW, "train.epochs", "train.patience", "parallel.", "checkpoint.", "tracking."
+# These belong to the machines.
+CHOSEN_ANEW = "train.device", "train.kernels", "train.stream", "train.cuda_graphs", "parallel.layout"
+_FREE = *CHOSEN_ANEW, "train.epochs", "train.patience", "parallel.", "checkpoint.", "tracking."
 
 
 def resumed_config(run: RunFolder, store: Store, changes: Mapping[str, Any]) -> Config:
@@ -35,7 +30,7 @@ def resumed_config(run: RunFolder, store: Store, changes: Mapping[str, Any]) -> 
     other_run = "That would change the answer: leave it out, or train a new run"
     if changes.get("model.name", stored["model.name"]) != stored["model.name"]:
         raise refusal("model.name", changes["model.name"], other_run)
-    kept = {key: value for key, value in stored.items() if key not in _CHOSEN_ANEW}
+    kept = {key: value for key, value in stored.items() if key not in CHOSEN_ANEW}
     # `auto` still stands for what it was resolved to.
     unresolved = {key for key, value in changes.items() if value == "auto" and key in kept}
     settled = {key for key in unresolved if key.startswith("train.")}

@@ -5,7 +5,9 @@ from torch import Tensor
 
 from dist_iova.errors import InputError
 from dist_iova.models.base import Model
-from dist_iova.ops.item_item import ItemItem
+from dist_iova.models.temporal.blend import Blend
+from dist_iova.models.temporal.trends import Trends
+from dist_iova.ops.item_item import SparseLayer
 from dist_iova.ops.user_table import UserTable
 from dist_iova.runs.folder import CHECKPOINTS, RunFolder
 from dist_iova.runs.notes import CheckpointNotes
@@ -27,7 +29,9 @@ def transfer_weights(run: RunFolder, model: Model, fitter: Fitter, store: Store)
     needed = range(int(known.min()), int(known.max()) + 1) if len(known) else range(0)
     by_user = [name for name, module in modules.items() if isinstance(module, UserTable)]
     users = torch.tensor(positions(store.user_ids, run.user_ids) if by_user else [])
-    solved_anew = tuple(f"{name}." for name, module in modules.items() if isinstance(module, ItemItem))
+    solved_anew = tuple(f"{name}." for name, module in modules.items() if isinstance(module, SparseLayer | Trends))
+    # A run that was not split by time has no blend.
+    optional = tuple(f"{name}." for name, module in modules.items() if isinstance(module, Blend))
 
     def has_user_rows(name: str) -> bool:
         owner = name.split("/")[-2] if "/" in name else name.rpartition(".")[0]  # within its phase, for a moment
@@ -35,7 +39,7 @@ def transfer_weights(run: RunFolder, model: Model, fitter: Fitter, store: Store)
 
     def copy(snapshot: Snapshot, narrow: dict[str, Tensor], wide: dict[str, Tensor]) -> None:
         wanted = {name: tensor for name, tensor in (narrow | wide).items() if not name.startswith(solved_anew)}
-        missing = set(wanted)
+        missing = {name for name in wanted if not name.startswith(optional)}
         for name, first, stored in snapshot.chunks(wanted, needed):
             rows = items if name in wide else users if has_user_rows(name) else None
             if stored.shape[rows is not None :] != wanted[name].shape[rows is not None :]:
