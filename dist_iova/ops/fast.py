@@ -101,6 +101,12 @@ class FastOps:
             bias.sink(slice(0, len(table)), d_bias.mul_(scale))
         return losses.sum() * scale, d_hidden.mul_(scale)
 
+    def softplus_to_gradient(self, logits: Tensor, bias: Tensor) -> Tensor:
+        losses, spans = bias.new_zeros(len(logits)), bias.new_zeros(len(logits), 3, dtype=torch.int64)
+        if logits.numel():  # the Bernoulli loss of rows that are empty
+            self.kernels.logits_to_gradient(logits, bias, 0, Rows(spans.new_zeros(1).int(), spans), None, losses)
+        return losses.sum()
+
     def top_k(self, hidden: Tensor, weights: Tensor, bias: Tensor, seen: Rows, k: int) -> Ranking:
         return self._best_by_tile(lambda tile: self.product(hidden, weights[tile]), bias, seen, k)
 

@@ -90,6 +90,9 @@ class Ops(Protocol):
     ) -> tuple[Tensor, Tensor]:
         """`scale` times the summed loss, and its gradient at `hidden`. The tables' gradients go to their sinks."""
 
+    def softplus_to_gradient(self, logits: Tensor, bias: Tensor) -> Tensor:
+        """Returns the summed softplus of `logits + bias`, and overwrites the logits with its gradient."""
+
     def pair_scores(self, hidden: Tensor, weights: Tensor, row: Tensor, item: Tensor) -> Tensor:
         """`hidden[row] · weights[item]` for each pair."""
 

@@ -80,6 +80,11 @@ class PlainOps:
                 table.sink(slice(0, len(w)), gradient)
         return loss.detach(), d_hidden
 
+    def softplus_to_gradient(self, logits: Tensor, bias: Tensor) -> Tensor:
+        loss = F.softplus(logits.add_(bias)).sum()
+        logits.sigmoid_()
+        return loss
+
     def pair_scores(self, hidden: Tensor, weights: Tensor, row: Tensor, item: Tensor) -> Tensor:
         return (hidden[row] * weights[item]).sum(1)
 

@@ -155,12 +155,11 @@ def bag_backward(ops: Ops, rows: Rows, sample: Sample, dropout: Dropout, upstrea
         sink(sample.touched[tile], ops.pair_sums(tile, sample.place, upstream, sample.row, values))
 
 
-def _bernoulli(own: Tensor, others: Tensor, sample: Sample) -> Tensor:
+def _bernoulli(ops: Ops, own: Tensor, others: Tensor, shifts: Tensor, sample: Sample) -> Tensor:
     """Keeping one in w of an item's zeros multiplies its odds by w, so its ones are corrected like its zeros."""
     own.add_(sample.correction[sample.item]).masked_fill_(sample.place < 0, torch.inf)
-    loss = F.softplus(-own).sum() + F.softplus(others).sum()
+    loss = F.softplus(-own).sum() + ops.softplus_to_gradient(others, shifts)
     own.sigmoid_().sub_(1)
-    others.sigmoid_()
     return loss
 
 
@@ -193,15 +192,15 @@ def head(
     drawn, is_negative = weights.values[negatives], (place >= 0) & (place < len(negatives))
     own = ops.pair_scores(hidden, weights.values, row, item) + bias.values[item]
     shifts = (bias.values[negatives] + correction[negatives]).masked_fill_(negatives < 0, -torch.inf)
-    others = ops.product(hidden, drawn).add_(shifts)
+    others = ops.product(hidden, drawn)
     if len(negatives):  # a user's own item is no negative for that user
         cells = row * len(negatives) + place.clamp(0, len(negatives) - 1)
         others.view(-1).index_add_(0, cells, torch.where(is_negative, -torch.inf, 0.0))
     # Either loss overwrites the logits with their gradient.
     loss = (
-        _bernoulli(own, others, sample)
+        _bernoulli(ops, own, others, shifts, sample)
         if likelihood == "bernoulli"
-        else _multinomial(own, others, sample, rows.lengths)
+        else _multinomial(own, others.add_(shifts), sample, rows.lengths)
     )
 
     d_hidden = ops.product(others, drawn.T).add_(ops.pair_sums(slice(0, rows.size), row, weights.values, item, own))

@@ -75,6 +75,9 @@ def _results(
     d_weights = torch.full_like(weights, torch.nan)
     ops.bag_backward(padded, rows, dropout, hidden, into(d_weights))
     yield "bag gradient", d_weights
+    logits = normal(rows.size, padded)
+    yield "softplus", ops.softplus_to_gradient(logits, bias)
+    yield "softplus gradient", logits
     row, item = rows.entries()
     yield "pair scores", ops.pair_scores(hidden, weights, row, item)
     yield "pair sums", ops.pair_sums(slice(7, items - 3), item, hidden, row, normal(len(row)))
