@@ -90,10 +90,10 @@ class Events:
         weight = f"(abs({amount} * {factor}) * sign(least({amount}, {factor})))::FLOAT"
         columns |= {"weight": weight} if self.weighted else {}
         self._query = f"""
-            SELECT (users.code << 32) | items.code AS pair,
+            SELECT users.code::INTEGER AS "user", items.code::INTEGER AS item,
                    {", ".join(f'{sql} AS "{name}"' for name, sql in columns.items())}
             FROM events JOIN users ON events.user = users.id JOIN items ON item = items.id
-            WHERE NOT ({" OR ".join(faults.values())}) ORDER BY pair"""
+            WHERE NOT ({" OR ".join(faults.values())}) ORDER BY 1"""
 
     def _event_weight(self) -> str:
         """Return SQL for the weight of a row's kind of event, and say what each kind counts for."""
@@ -124,11 +124,11 @@ class Events:
             reader = self._database.sql(self._query).to_arrow_reader(_ROWS_AT_ONCE)
             waiting = reader.schema.empty_table()
             for batch in reader:
-                pairs, rows = batch["pair"].to_numpy(), pa.concat_tables([waiting, pa.table(batch)])
-                if np.diff(pairs, prepend=latest).min() < 0:
+                users, rows = batch["user"].to_numpy(), pa.concat_tables([waiting, pa.table(batch)])
+                if np.diff(users, prepend=latest).min() < 0:
                     raise DistIovaError(f"DuckDB {duckdb.__version__} sorted rows wrongly. Install another release.")
-                latest, done = pairs[-1], done + len(pairs)
-                last = int(np.searchsorted(pairs, latest >> 32 << 32))  # where the last user's rows begin
+                latest, done = users[-1], done + len(users)
+                last = int(np.searchsorted(users, latest))  # where the last user's rows begin
                 if last:
                     yield _as_batch(rows[: len(waiting) + last])
                 waiting = rows[len(waiting) + last :] if last else rows
@@ -137,6 +137,7 @@ class Events:
 
 
 def _as_batch(rows: pa.Table) -> EventBatch:
+    """DuckDB sorts by user alone, because a longer key takes it more time and memory than this does."""
     columns = {name: rows[name].to_numpy() for name in rows.column_names}
-    pairs = columns.pop("pair")
-    return EventBatch((pairs >> 32).astype(np.int32), pairs.astype(np.int32), **columns)
+    order = np.argsort(columns["user"].astype(np.int64) << 32 | columns["item"])
+    return EventBatch(**{name: array[order] for name, array in columns.items()})

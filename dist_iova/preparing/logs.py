@@ -1,7 +1,7 @@
 """Gathers a log's sorted events into matrices: the liked pairs, the events behind them, and the dislikes."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,7 +16,7 @@ from dist_iova.ingest.columns import ColumnChooser, Layout
 from dist_iova.ingest.events import EventBatch, read_events
 from dist_iova.ingest.limits import require_memory
 from dist_iova.storage.failures import explaining_full_disk
-from dist_iova.store.chunks import chunks, from_rows
+from dist_iova.store.chunks import chunks_of, from_rows
 from dist_iova.store.matrix import Mask, Matrix
 
 
@@ -85,30 +85,46 @@ def read_log(sources: Any, chooser: ColumnChooser, *, ranked: bool = False) -> L
 
 
 def shrink(log: Log, users: Mask, items: Mask) -> Log:
-    """Returns the log of these users and items. It takes over the arrays of `log`, whose matrix is of no more use."""
+    """Returns the log of these users and items. It takes over the arrays of `log`, whose matrices are of no more use."""
     if users.all() and items.all():
         return log
-    matrix, new_index, done = log.matrix, np.cumsum(items, dtype=np.int32) - 1, 0
-    lengths = np.zeros(len(users), np.int64)
-    for chunk in chunks(matrix, "Filtering"):
-        indices = matrix.indices[chunk.events]
-        kept = items.take(indices) & np.repeat(users[chunk.users], chunk.lengths)
-        lengths[chunk.users] = chunk.tally(kept)
-        place = slice(done, done + int(lengths[chunk.users].sum()))
-        matrix.indices[place], done = new_index.take(indices[kept]), place.stop
-        for array in (matrix.data, log.weights, log.ranks):
-            if array is not None:
-                array[place] = array[chunk.events][kept]
+    matrix, count = log.matrix, int(items.sum())
+    lengths = _compact(matrix.indptr, matrix.indices, [matrix.data, log.weights, log.ranks], users, items)
+    size = int(lengths.sum())
+
+    def shrunk(rows: Matrix) -> Matrix:
+        others = [array for name, array in rows.columns.items() if name != "indices"]
+        lengths = _compact(rows.row_offsets, rows.indices, others, users, items)
+        columns = {name: array[: lengths.sum()] for name, array in rows.columns.items()}
+        return Matrix.from_lengths(lengths[:, None], items=count, **columns)
+
     return replace(
         log,
-        matrix=from_rows(lengths[users], matrix.indices[:done], matrix.data[:done], int(items.sum())),
+        matrix=from_rows(lengths, matrix.indices[:size], matrix.data[:size], count),
         user_ids=log.user_ids.filter(users),
         item_ids=log.item_ids.filter(items),
-        weights=None if log.weights is None else log.weights[:done],
-        ranks=None if log.ranks is None else log.ranks[:done],
-        events=log.events and log.events.among(users, items),
-        disliked=log.disliked and log.disliked.among(users, items),
+        weights=None if log.weights is None else log.weights[:size],
+        ranks=None if log.ranks is None else log.ranks[:size],
+        events=log.events and shrunk(log.events),
+        disliked=log.disliked and shrunk(log.disliked),
     )
+
+
+def _compact(
+    starts: NDArray[np.integer], indices: NDArray[np.int32], others: Sequence[Any], users: Mask, items: Mask
+) -> NDArray[np.int64]:
+    """Move the entries of these users and items to the front, renumber the items, and return the rows' lengths."""
+    new_index, done = np.cumsum(items, dtype=np.int32) - 1, 0
+    lengths = np.zeros(len(users), np.int64)
+    for chunk in chunks_of(starts, "Filtering"):
+        kept = items.take(indices[chunk.events]) & np.repeat(users[chunk.users], chunk.lengths)
+        lengths[chunk.users] = chunk.tally(kept)
+        place = slice(done, done + int(lengths[chunk.users].sum()))
+        indices[place], done = new_index.take(indices[chunk.events][kept]), place.stop
+        for array in others:
+            if array is not None:
+                array[place] = array[chunk.events][kept]
+    return lengths[users]
 
 
 class _Spool:
@@ -154,8 +170,8 @@ def _firsts(pair: NDArray[np.int64]) -> NDArray[np.int64]:
 
 
 def _seconds(nanoseconds: NDArray[np.int64]) -> NDArray[np.float64]:
-    whole, rest = np.divmod(nanoseconds, 10**9)
-    return whole + rest / 1e9
+    whole = nanoseconds // 10**9
+    return whole + (nanoseconds - whole * 10**9) / 1e9
 
 
 def _return_times(batch: EventBatch, pair: NDArray[np.int64], min_rating: float | None) -> NDArray[np.float64] | None:
@@ -166,10 +182,11 @@ def _return_times(batch: EventBatch, pair: NDArray[np.int64], min_rating: float 
     if not back.any():
         return None
     times = np.zeros(len(pair)) if batch.time is None else _seconds(batch.time)
-    order = np.lexsort((back, times, pair))
+    order = np.flatnonzero(np.isin(pair, pair[back]))
+    order = order[np.lexsort((back[order], times[order], pair[order]))]
     places = np.where(back[order], np.arange(len(order)), len(order) - 1)
     following = order[np.minimum.accumulate(places[::-1])[::-1]]
-    returns = np.empty(len(pair))
+    returns = np.full(len(pair), np.inf)
     returns[order] = np.where(back[following] & (pair[following] == pair[order]), times[following], np.inf)
     return returns
 
@@ -197,9 +214,12 @@ def _add_pairs(spool: _Spool, batch: EventBatch, pair: NDArray[np.int64], stands
 def _add_events(spool: _Spool, batch: EventBatch, returns: NDArray[np.float64] | None) -> None:
     assert batch.time is not None
     times, rows = _seconds(batch.time), np.flatnonzero(batch.liked)
-    # Every column is a key, so that the order of the log's rows leaves no trace.
-    keys = batch.weight, batch.rating, batch.item, times, batch.user
-    rows = rows[np.lexsort([key[rows] for key in keys if key is not None])]
+    # Complex numbers sort by their real part first, and in a third of lexsort's time.
+    rows = rows[np.argsort(batch.user[rows] + 1j * times[rows], kind="stable")]
+    # Where a pair repeats at one time, every column is a key, so that the order of the log's rows leaves no trace.
+    repeats = np.flatnonzero((np.diff(times[rows]) == 0) & (np.diff(batch.item[rows]) == 0))
+    tied, keys = np.union1d(repeats, repeats + 1), (batch.weight, batch.rating, batch.item, times, batch.user)
+    rows[tied] = rows[tied][np.lexsort([key[rows[tied]] for key in keys if key is not None])]
     columns = {"indices": batch.item, "ratings": batch.rating, "weights": batch.weight, "times": times}
     spool.add(
         batch.user[rows],

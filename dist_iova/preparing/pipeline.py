@@ -17,7 +17,7 @@ from dist_iova.preparing.continuing import earlier_parts
 from dist_iova.preparing.given_test import GivenTest, align_test, pattern
 from dist_iova.preparing.logs import Log, read_log, shrink
 from dist_iova.preparing.next_period import LEAST_USERS, UnfitTimesError, choose_periods, parse_window
-from dist_iova.preparing.split import MOST_HELD_OUT_USERS, NEW, draw_groups, split, split_by_user
+from dist_iova.preparing.split import MOST_HELD_OUT_USERS, NEW, draw_groups, split, split_by_user, split_like
 from dist_iova.storage.files import Address, Location
 from dist_iova.store.chunks import from_rows
 from dist_iova.store.folder import Store
@@ -193,7 +193,7 @@ def _with_events(matrix: Matrix, log: Log, given: GivenTest | None) -> Matrix:
     if (events := log.standing_events) is None:
         return matrix
     assert events.times is not None
-    after, events = events.times.max() + 1, events.rearranged(events.parts_in(matrix))
+    after, events = events.times.max() + 1, split_like(events, matrix)
     return replace(
         matrix, events=replace(given.appended_to(events, after) if given else events, trained=matrix.trained)
     )

@@ -1,10 +1,13 @@
 """The division of events into training, validation and test."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import numpy as np
 import scipy.sparse as sp
 from numpy.typing import NDArray
 
-from dist_iova.store.chunks import Chunk, chunks
+from dist_iova.store.chunks import Chunk, chunks, chunks_of
 from dist_iova.store.matrix import PARTS, TEST, TRAIN, VALIDATION, Matrix
 
 Indices = NDArray[np.int64]
@@ -122,13 +125,27 @@ def _sort_into_parts(
                 TRAIN.start
             )
             sizes[chunk.users] = _part_sizes(chunk, parts)
-        order = np.argsort(owners * PARTS + parts, kind="stable")  # so each part's items still rise
-        for array in (matrix.indices, matrix.data, weights):
-            if array is not None:
-                array[chunk.events] = array[chunk.events][order]
+        _group_by_part(chunk, parts, [matrix.indices, matrix.data, weights])
 
 
-def _part_sizes(chunk: Chunk, parts: Indices) -> Indices:
+def split_like(events: Matrix, pairs: Matrix) -> Matrix:
+    """Returns `events` with each in the part of its pair. It reorders their arrays."""
+    parts, sizes = events.parts_in(pairs), np.zeros((events.users, PARTS), np.int64)
+    for chunk in chunks_of(events.row_offsets, "Splitting"):
+        sizes[chunk.users] = _part_sizes(chunk, parts[chunk.events])
+        _group_by_part(chunk, parts[chunk.events], events.columns.values())
+    return Matrix.from_lengths(sizes, items=events.items, **events.columns)
+
+
+def _group_by_part(chunk: Chunk, parts: NDArray[np.integer], arrays: Iterable[NDArray[Any] | None]) -> None:
+    """Reorder each user's entries by part. Within a part they keep their order."""
+    order = np.argsort(chunk.owners * PARTS + parts, kind="stable")
+    for array in arrays:
+        if array is not None:
+            array[chunk.events] = array[chunk.events][order]
+
+
+def _part_sizes(chunk: Chunk, parts: NDArray[np.integer]) -> Indices:
     return np.stack([chunk.tally(parts == part) for part in range(PARTS)], axis=1)
 
 

@@ -41,8 +41,13 @@ def edges(starts: NDArray[np.integer]) -> list[int]:
 
 def chunks(matrix: sp.csr_array, step: str) -> Iterator[Chunk]:
     """Yields pieces of whole users. `step` names the work in the progress display."""
-    starts, first = matrix.indptr, 0
-    with showing(step, lambda: starts[first] / max(matrix.nnz, 1)):
+    return chunks_of(matrix.indptr, step)
+
+
+def chunks_of(starts: NDArray[np.integer], step: str) -> Iterator[Chunk]:
+    """Yields pieces of whole users, from the offsets of their rows."""
+    first = 0
+    with showing(step, lambda: starts[first] / max(starts[-1], 1)):
         for first, last in pairwise(edges(starts)):
             lengths = np.diff(starts[first : last + 1]).astype(np.int64)
             yield Chunk(slice(first, last), slice(starts[first], starts[last]), lengths)
