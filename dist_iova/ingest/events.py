@@ -1,4 +1,4 @@
-"""Reads logs as typed events. DuckDB holds the rows, numbers the ids and sorts, in bounded memory."""
+"""Reads logs as typed events. DuckDB holds the rows and numbers the ids, in bounded memory."""
 
 import logging
 import re
@@ -6,14 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-import duckdb
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
-from dist_iova.errors import DistIovaError, InputError
+from dist_iova.errors import InputError
 from dist_iova.ingest.columns import ColumnChooser, Layout, stem
 from dist_iova.ingest.gathering import Gatherer
+from dist_iova.ingest.sorting import sorted_buckets
 from dist_iova.ingest.tables import connect, describe
 from dist_iova.ingest.text import literal
 from dist_iova.ingest.times import Clock
@@ -21,7 +20,6 @@ from dist_iova.progress import showing
 
 log = logging.getLogger(__name__)
 
-_ROWS_AT_ONCE = 1 << 18
 _DISLIKE = "return(?!ing)|refund|cancel|remov|dislike|unlike|unfollow|thumbs?down|downvote|notinterested|^skip|^hide"
 
 
@@ -90,10 +88,10 @@ class Events:
         weight = f"(abs({amount} * {factor}) * sign(least({amount}, {factor})))::FLOAT"
         columns |= {"weight": weight} if self.weighted else {}
         self._query = f"""
-            SELECT users.code::INTEGER AS "user", items.code::INTEGER AS item,
+            SELECT users.code AS "user", items.code AS item, users.bucket,
                    {", ".join(f'{sql} AS "{name}"' for name, sql in columns.items())}
             FROM events JOIN users ON events.user = users.id JOIN items ON item = items.id
-            WHERE NOT ({" OR ".join(faults.values())}) ORDER BY 1"""
+            WHERE NOT ({" OR ".join(faults.values())})"""
 
     def _event_weight(self) -> str:
         """Return SQL for the weight of a row's kind of event, and say what each kind counts for."""
@@ -117,27 +115,8 @@ class Events:
 
     def batches(self) -> Iterator[EventBatch]:
         """Yield the events in order of user and item. No user's events are in two batches."""
-        # Without this, DuckDB 2.0 can hand over Arrow batches out of order, in spite of ORDER BY.
-        self._database.execute("SET preserve_insertion_order = true")
-        done, latest = 0, 0
-        with showing("Sorting", lambda: max(done / max(self.rows, 1), self._gathered.query_share())):
-            reader = self._database.sql(self._query).to_arrow_reader(_ROWS_AT_ONCE)
-            waiting = reader.schema.empty_table()
-            for batch in reader:
-                users, rows = batch["user"].to_numpy(), pa.concat_tables([waiting, pa.table(batch)])
-                if np.diff(users, prepend=latest).min() < 0:
-                    raise DistIovaError(f"DuckDB {duckdb.__version__} sorted rows wrongly. Install another release.")
-                latest, done = users[-1], done + len(users)
-                last = int(np.searchsorted(users, latest))  # where the last user's rows begin
-                if last:
-                    yield _as_batch(rows[: len(waiting) + last])
-                waiting = rows[len(waiting) + last :] if last else rows
-            if len(waiting):
-                yield _as_batch(waiting)
-
-
-def _as_batch(rows: pa.Table) -> EventBatch:
-    """DuckDB sorts by user alone, because a longer key takes it more time and memory than this does."""
-    columns = {name: rows[name].to_numpy() for name in rows.column_names}
-    order = np.argsort(columns["user"].astype(np.int64) << 32 | columns["item"])
-    return EventBatch(**{name: array[order] for name, array in columns.items()})
+        done = 0
+        with showing("Sorting", lambda: (done / max(self.rows, 1) + self._gathered.query_share()) / 2):
+            for columns in sorted_buckets(self._database.sql(self._query)):
+                done += len(columns["user"])
+                yield EventBatch(**columns)

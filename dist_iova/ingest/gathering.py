@@ -12,6 +12,7 @@ from dist_iova.errors import InputError
 from dist_iova.ingest import values
 from dist_iova.ingest.columns import ColumnChooser, Layout, Table, stem
 from dist_iova.ingest.limits import MOST_IDS, MOST_ROWS, require_within
+from dist_iova.ingest.sorting import bucket_size
 from dist_iova.ingest.spellings import meant_ids
 from dist_iova.ingest.tables import describe, select_cells, visit_tables
 from dist_iova.ingest.text import NoEventsError
@@ -36,7 +37,7 @@ class Gatherer:
         self.database, self.chooser, self.name = database, chooser, name
         self.layout: Layout = {}
         self._first: Table | None = None
-        self._exact, self._rows, self._untimed = True, 0, False
+        self._exact, self.rows, self._untimed = True, 0, False
         self._id_types: dict[str, set[str]] = {"user": set(), "item": set()}
         self._integers = {"user", "item"}
         database.execute("CREATE TABLE events (user BIGINT, item BIGINT, rated_enough BOOLEAN, negative BOOLEAN)")
@@ -55,9 +56,9 @@ class Gatherer:
 
         with showing("Reading", lambda: done + present * self.query_share()):
             for source in sources:
-                before = self._rows
+                before = self.rows
                 visit_tables(self.database, source, self.chooser, visit)
-                if self._rows == before:
+                if self.rows == before:
                     raise NoEventsError(f"{describe(source)} has no events. Give a log with a row for each event.")
         names = {role: column["name"] for role, column in self.layout.items() if column["name"]}
         if self._first and names and sorted(self._first.names) != sorted(names):  # or there was nothing to choose
@@ -87,9 +88,9 @@ class Gatherer:
                     raise
         for role, seen in self._id_types.items():
             seen.add(types[role])
-        self._rows, self._exact, self._first = self._rows + rows, self._exact and table.exact, self._first or table
+        self.rows, self._exact, self._first = self.rows + rows, self._exact and table.exact, self._first or table
         self.layout = {role: layout[role] for role in types} | self.layout
-        require_within(self._rows, MOST_ROWS, "rows", self.name)
+        require_within(self.rows, MOST_ROWS, "rows", self.name)
 
     def _typed(self, query: str, types: dict[str, str], decimal_comma: bool) -> str:
         """Return the query for the columns of `events`."""
@@ -133,9 +134,9 @@ class Gatherer:
         if "time" in self.chooser.required:
             return find_clock(self.database, self.name)
         (lacking,) = self.database.sql("SELECT count(*) - count(whole) FROM events").fetchall()[0]
-        problem = f"{self.name} has no time in {lacking:,} of {self._rows:,} rows."
+        problem = f"{self.name} has no time in {lacking:,} of {self.rows:,} rows."
         try:
-            if 2 * lacking > self._rows:
+            if 2 * lacking > self.rows:
                 raise InputError(problem)
             if lacking:
                 log.warning("%s They count as its earliest. With --time they are dropped.", problem)
@@ -145,7 +146,7 @@ class Gatherer:
             return None
 
     def number(self, role: str) -> pa.Array:
-        """Make the table `users` or `items`, which gives each id a code, and return the ids."""
+        """Make the table `users` or `items`, which gives each id a code and a bucket, and return the ids."""
         ids, settings, types = self._distinct(role), self.chooser.settings, self._id_types[role]
         if role not in self._integers:
             unsure = settings.trim is None and not self._exact
@@ -163,13 +164,13 @@ class Gatherer:
         with showing(f"Numbering the {role}s", self.query_share):
             (count,) = self.database.execute(f"""
                 CREATE OR REPLACE TABLE {role}s AS
-                SELECT id, row_number() OVER (ORDER BY strlen(id::VARCHAR), id::VARCHAR) - 1 AS code
-                FROM (SELECT DISTINCT events.{role} AS id FROM events WHERE events.{role} IS NOT NULL)""").fetchall()[0]
+                SELECT id, (row_number() OVER so_far - 1)::INTEGER AS code,
+                       ((sum(size) OVER so_far - size)::BIGINT // {bucket_size(self.rows)})::UTINYINT AS bucket
+                FROM (SELECT events.{role} AS id, count(*) AS size FROM events GROUP BY 1) WHERE id IS NOT NULL
+                WINDOW so_far AS (ORDER BY strlen(id::VARCHAR), id::VARCHAR ROWS UNBOUNDED PRECEDING)""").fetchall()[0]
         require_within(count, MOST_IDS, f"{role}s", self.name)
-        self.database.execute("SET preserve_insertion_order = true")  # see `Events.batches`
-        ids = self.database.sql(f"SELECT id FROM {role}s ORDER BY code").to_arrow_table()["id"].combine_chunks()
-        self.database.execute("SET preserve_insertion_order = false")
-        return ids
+        numbered = self.database.sql(f"SELECT id, code FROM {role}s").to_arrow_table()
+        return numbered.sort_by("code")["id"].combine_chunks()
 
     def _require_plausible(self, role: str, ids: pa.Array) -> None:
         """Stop where a column that was taken for its name alone is mostly empty, or looks like a category."""
@@ -177,13 +178,13 @@ class Gatherer:
         asked = getattr(self.chooser.options, role) is not None or name == self.chooser.earlier.get(role, {}).get(
             "name"
         )
-        if asked or not name or not table or self._rows < _ENOUGH_ROWS:
+        if asked or not name or not table or self.rows < _ENOUGH_ROWS:
             return
         (filled,) = self.database.sql(f"SELECT count(events.{role}) FROM events").fetchall()[0]
-        if 2 * filled < self._rows:
-            problem = f"is empty in {self._rows - filled:,} of {self._rows:,} rows"
+        if 2 * filled < self.rows:
+            problem = f"is empty in {self.rows - filled:,} of {self.rows:,} rows"
         elif (
-            len(ids) <= min(_FEW_IDS, self._rows / _FEW_IDS)
+            len(ids) <= min(_FEW_IDS, self.rows / _FEW_IDS)
             and (len(ids) <= 2 or not re.search(r"\d", str(ids.to_pylist())))
             and len(table.names) > len(self.layout)
             and not re.match(f"{role}|.*id$", stem(name))

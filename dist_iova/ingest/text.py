@@ -43,10 +43,10 @@ def literal(text: str | Path | None) -> str:
 
 
 def _marks(path: Path) -> set[bytes]:
-    """Return those of the marks that a file holds. Their last byte is looked for first, which is far quicker."""
+    """Return those of the marks that a file holds. Their single bytes are looked for first, which is far quicker."""
     with path.open("rb") as file:
         blocks = iter(lambda: b"".join((file.read(_BLOCK), file.readline(_BLOCK), file.peek(1)[:1])), b"")
-        return {mark for block in blocks for mark in _MARKS if mark[-1:] in block and mark in block}
+        return {mark for block in blocks for mark in _MARKS if all(byte in block for byte in mark) and mark in block}
 
 
 def open_text(path: Path, name: str, start: bytes, encoding: str, copy: Path) -> Text:

@@ -85,7 +85,7 @@ def read_log(sources: Any, chooser: ColumnChooser, *, ranked: bool = False) -> L
 
 
 def shrink(log: Log, users: Mask, items: Mask) -> Log:
-    """Returns the log of these users and items. It takes over the arrays of `log`, whose matrices are of no more use."""
+    """Returns the log of these users and items. It takes over the arrays of `log`, which is of no more use."""
     if users.all() and items.all():
         return log
     matrix, count = log.matrix, int(items.sum())
@@ -171,7 +171,7 @@ def _firsts(pair: NDArray[np.int64]) -> NDArray[np.int64]:
 
 def _seconds(nanoseconds: NDArray[np.int64]) -> NDArray[np.float64]:
     whole = nanoseconds // 10**9
-    return whole + (nanoseconds - whole * 10**9) / 1e9
+    return whole.astype(np.float64) + (nanoseconds - whole * 10**9) / 1e9
 
 
 def _return_times(batch: EventBatch, pair: NDArray[np.int64], min_rating: float | None) -> NDArray[np.float64] | None:

@@ -19,7 +19,7 @@ from typer.testing import CliRunner
 
 from dist_iova import InputError
 from dist_iova.cli.reading import Reading, reading_options
-from dist_iova.ingest import events as module
+from dist_iova.ingest import sorting
 from dist_iova.ingest.columns import ColumnChooser, LogOptions
 from dist_iova.ingest.events import read_events
 
@@ -55,7 +55,7 @@ def file(tmp_path):
 
 
 def test_batches_hold_every_row_in_order_and_whole_users(monkeypatch):
-    monkeypatch.setattr(module, "_ROWS_AT_ONCE", 50)
+    monkeypatch.setattr(sorting, "ROWS_AT_ONCE", 50)
     user, item = np.random.default_rng(0).integers(10, size=(2, 1000))
     with read_events(pa.table({"user": user, "item": item}), ColumnChooser(LogOptions())) as events:
         batches = list(events.batches())

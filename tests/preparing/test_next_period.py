@@ -20,7 +20,7 @@ DAY = 86_400
 def small_pieces():
     with pytest.MonkeyPatch.context() as patched:
         patched.setattr(chunks, "_EVENTS_AT_ONCE", 500)
-        patched.setattr("dist_iova.ingest.events._ROWS_AT_ONCE", 700)
+        patched.setattr("dist_iova.ingest.sorting.ROWS_AT_ONCE", 700)
         yield
 
 

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dist_iova
-from dist_iova.ingest import events as reading
+from dist_iova.ingest import sorting
 from dist_iova.preparing.split import NEW, draw_groups, held_out_sizes, split, split_by_user
 from dist_iova.preparing.synthetic import planted_tastes
 from dist_iova.store import chunks as chunks
@@ -28,7 +28,7 @@ seeds = st.integers(0, 3)
 def small_pieces():
     with pytest.MonkeyPatch.context() as patched:
         patched.setattr(chunks, "_EVENTS_AT_ONCE", 50)
-        patched.setattr(reading, "_ROWS_AT_ONCE", 50)
+        patched.setattr(sorting, "ROWS_AT_ONCE", 50)
         yield
 
 
