@@ -54,7 +54,7 @@ def comparison_table(metrics: Mapping[str, float]) -> list[list[str]]:
     for key in metrics:
         if earlier := re.fullmatch(r"(earlier-(\d+)/)users", key):
             labels[earlier[1]] = f"All, {earlier[2]} period{'s' * (earlier[2] != '1')} earlier"
-    table = [["Histories", "Users", "Run", *(title for name in names for title in (name, "Lead"))]]
+    table = [["Histories", "Users", "Run", *(title for name in names for title in (name, f"Lead over {name}"))]]
     for prefix, label in labels.items():
         if f"{prefix}users" in metrics:
             table.append([label, f"{metrics[f'{prefix}users']:,}", f"{metrics[f'{prefix}{METRIC}']:.4f}"])

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from onnx import TensorProto
+from onnxscript import ir
 from onnxscript.ir.passes import common as passes
 from torch import Tensor
 
@@ -24,6 +25,7 @@ from dist_iova.store.rows import Rows
 
 OPSET = 18
 _EXAMPLE = [[0, 1, 2], [3, -1, -1]]
+_DEFAULTS = {"times": (torch.nan, torch.float64), "weights": (1.0, torch.float32)}
 _MOST_INLINE_BYTES = 1536 << 20  # a protobuf message holds 2 GiB
 
 
@@ -33,6 +35,9 @@ def rank_example(model: Model) -> Ranking:
     example, device = torch.tensor(_EXAMPLE), model.catalogue.device
     known = (example >= 0) & (example < model.catalogue.items)
     history = Rows.of_lengths(example[known].to(device, torch.int32), known.sum(1).to(device)).as_cold_users()
+    history = history._replace(
+        events=history._replace(times=torch.full_like(history.items, torch.nan, dtype=torch.float64))
+    )
     with tensor_cores(False):
         return Ranking(*(tensor.cpu() for tensor in model.lists(history, Constraints(history), 100)))
 
@@ -42,15 +47,17 @@ def write_onnx(run: RunFolder, served: Ranking, path: Path) -> None:
     example = torch.tensor(_EXAMPLE)
     try:
         scorer = Scorer(run).eval()
-        _require_same_scores(scorer(example), served)  # the call also fills the model's caches
+        defaults = _DEFAULTS if scorer.reads_events else {}
+        inputs = example, *(torch.full(example.shape, value, dtype=dtype) for value, dtype in defaults.values())
+        _require_same_scores(scorer(*inputs), served)  # the call also fills the model's caches
         with _quiet():
             # The optimiser would drop small constants that keep a division finite. A runtime has its own.
             program = torch.onnx.export(
                 scorer,
-                (example,),
-                input_names=["history"],
+                inputs,
+                input_names=["history", *defaults],
                 output_names=["scores"],
-                dynamic_shapes=({0: "batch", 1: "length"},),
+                dynamic_shapes=[{0: "batch", 1: "length"}] * len(inputs),
                 opset_version=OPSET,
                 optimize=False,
                 verbose=False,
@@ -67,6 +74,11 @@ def write_onnx(run: RunFolder, served: Ranking, path: Path) -> None:
     # The metadata is stack traces, with this machine's paths.
     for tidy in (passes.RemoveUnusedNodesPass(), passes.ClearMetadataAndDocStringPass()):
         tidy(program.model)
+    # An input that is also an initializer may be left out.
+    for given, (name, (value, dtype)) in zip(program.model.graph.inputs[1:], defaults.items(), strict=True):
+        given.shape = ir.Shape([f"{name}_batch", f"{name}_length"])
+        given.const_value = ir.tensor(torch.full((1, 1), value, dtype=dtype).numpy(), name=name)
+        program.model.graph.register_initializer(given)
     _save(program, path)
 
 

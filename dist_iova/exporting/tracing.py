@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dist_iova import models
+from dist_iova.models.temporal.history import sums
 from dist_iova.ops.constraints import Constraints
 from dist_iova.ops.interface import Ranking
 from dist_iova.ops.layers import Catalogue, Ranker
@@ -33,10 +34,12 @@ class Scorer(nn.Module):
             elif isinstance(part, UserTable):
                 part.values = part.values.new_zeros(1, part.values.shape[1])  # a cold user's: no user's is shipped
         # Not a submodule, so that only the tensors which scoring reads enter the graph.
-        self._lists, self._items = model.lists, catalogue.items
+        self._lists, self._items, self.reads_events = model.lists, catalogue.items, model.reads_events
 
-    def forward(self, history: Tensor) -> Tensor:
+    def forward(self, history: Tensor, times: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
         rows = _TracedRows.of(history, self._items)
+        if times is not None and weights is not None:
+            rows = _TracedRows(*rows[:2], events=_TracedRows.of_events(history, times, weights, self._items))
         return self._lists(rows, Constraints(rows), self._items).scores[:, : self._items]
 
 
@@ -51,14 +54,27 @@ class _TracedRows(Rows):
         keys = torch.unique(torch.where((history >= 0) & (history < items), keys, -1).flatten())
         keys = keys[keys >= 0]
         row = keys // items
-        lengths = _sums(size, row, torch.ones_like(row))
-        stops = lengths.cumsum(0)
-        return cls(keys - row * items, torch.stack([torch.full_like(stops, COLD_USER), stops - lengths, stops], 1))
+        return cls(keys - row * items, _spans(sums(size, row, torch.ones_like(row))))
+
+    @classmethod
+    def of_events(cls, history: Tensor, times: Tensor, weights: Tensor, items: int) -> Rows:
+        """The same with repeats kept, in order of time. `times` and `weights` are broadcast to the history's shape."""
+        zeros = torch.zeros_like(history)
+        times, weights = times + zeros, weights + zeros
+        order = torch.where(times.isnan(), zeros.add(1).cumsum(1), times).argsort(1)
+        history, times, weights = (tensor.gather(1, order) for tensor in (history, times, weights))
+        known = (history >= 0) & (history < items)
+        places = known.flatten().nonzero()[:, 0]
+        history, times, weights = (tensor.flatten()[places] for tensor in (history, times, weights))
+        return cls(history, _spans(known.sum(1)), weights=weights, times=times)
+
+    def take(self, rows: slice) -> Rows:
+        return self  # a trace has one chunk
 
     def places(self) -> tuple[Tensor, Tensor]:
         stops, total = self.lengths.cumsum(0), cast(int, self.lengths.sum().item())
         torch._check(total >= 0)
-        row = _sums(total + 1, stops, torch.ones_like(stops)).cumsum(0)[:total]  # the rows that end before an entry
+        row = sums(total + 1, stops, torch.ones_like(stops)).cumsum(0)[:total]  # the rows that end before an entry
         return row, torch.arange(total) + (self.spans[:, 2] - stops)[row]
 
     def valued_entries(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -67,8 +83,9 @@ class _TracedRows(Rows):
         return row, self.items[place].long(), values
 
 
-def _sums(size: int, places: Tensor, terms: Tensor) -> Tensor:
-    return terms.new_zeros(size).scatter_add(0, places, terms)
+def _spans(lengths: Tensor) -> Tensor:
+    stops = lengths.cumsum(0)
+    return torch.stack([torch.full_like(stops, COLD_USER), stops - lengths, stops], 1)
 
 
 def _all_at_once(ranker: Ranker, scores: Callable[[slice], Tensor], seen: Rows, k: int, *_: int, **__: int) -> Ranking:
@@ -88,7 +105,7 @@ class TracedOps(PlainOps):
             row, item, values = rows.valued_entries()
             held, column = torch.unique(item, return_inverse=True)
             width = held.shape[0]
-            self._last = rows, held, _sums(rows.size * width, row * width + column, values).view(rows.size, width)
+            self._last = rows, held, sums(rows.size * width, row * width + column, values).view(rows.size, width)
         _, held, dense = self._last
         return dense, factors.index_select(0, held)
 
@@ -112,7 +129,7 @@ class TracedOps(PlainOps):
     def sparse_product(self, left: Rows, right: Rows, width: int) -> Tensor:
         row, line, values = left.valued_entries()
         entry, column, weights = _TracedRows(right.items, right.spans[line], right.values).valued_entries()
-        return _sums(left.size * width, row[entry] * width + column, values[entry] * weights).view(left.size, width)
+        return sums(left.size * width, row[entry] * width + column, values[entry] * weights).view(left.size, width)
 
     def top_k(self, hidden: Tensor, weights: Tensor, bias: Tensor, seen: Rows, k: int) -> Ranking:
         return self.best_of(self.product(hidden, weights), bias, seen, k)

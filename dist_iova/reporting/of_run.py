@@ -3,6 +3,7 @@
 from dist_iova import api
 from dist_iova.config import CUTOFFS
 from dist_iova.errors import InputError
+from dist_iova.evaluation.comparison import METRIC, comparison_table
 from dist_iova.reporting.content import Part, Report, Section, described
 from dist_iova.reporting.maps import Titles, vector_maps
 from dist_iova.reporting.training import LearningCurve, convergence, cost, discriminator
@@ -11,6 +12,8 @@ from dist_iova.serving.vectors import has_vectors
 from dist_iova.storage.files import Address, locate
 from dist_iova.store.folder import Store
 from dist_iova.study.tables import TEXT, Table
+
+_REPEATING = 1.01  # events for each pair of a user and an item
 
 
 def run_report(run: RunFolder, data: Address | None, titles: Titles) -> Report:
@@ -52,7 +55,7 @@ def _scores(run: RunFolder, store: Store) -> Section:
     if not store.summary.test:
         return Section("Scores", "There are no test scores, because the store has no test split.")
     scores = api.evaluate(run.path, data=store.path, unfinished=True)  # the page says so
-    names = dict.fromkeys(key.partition("@")[0] for key in scores if "@" in key)
+    names = dict.fromkeys(key.partition("@")[0] for key in scores if "@" in key and "/" not in key)
     rows = [[name, *(scores.get(f"{name}@{k}") for k in CUTOFFS)] for name in names]
     note = f"On the test split, over {scores['users']:,} users, ranking the whole catalogue."
     note += f" The ratings' RMSE is {scores['rmse']:.4f}." if "rmse" in scores else ""
@@ -66,4 +69,16 @@ def _scores(run: RunFolder, store: Store) -> Section:
             note += f" They are clean, and leave out {seen:,} test events that its starting weights had seen."
         else:
             note += " They are clean: its starting weights had seen none of its test events."
-    return Section(title, note, tables={"scores": Table("Test scores", columns, rows)})
+    tables = {"scores": Table("Test scores", columns, rows)}
+    if store.summary.periods:
+        note += f" The run first caught up to the test period. A lead is the run's, in {METRIC}, with its paired 95% interval."
+        tables["baselines"] = _comparison("Beside the baselines, on new items", scores)
+        if store.summary.events >= _REPEATING * store.summary.interactions:
+            repeats = api.evaluate(run.path, repeats=True, data=store.path, unfinished=True)
+            tables["baselines-repeats"] = _comparison("Beside the baselines, with repeats", repeats)
+    return Section(title, note, tables=tables)
+
+
+def _comparison(title: str, scores: dict[str, float]) -> Table:
+    headings, *rows = comparison_table(scores)
+    return Table(title, dict.fromkeys(headings, TEXT), rows)

@@ -29,7 +29,7 @@ class TrainingRequest:
         """Settle all that does not depend on the workers' machines."""
         store, out, warm = self.store, self.out.resolve(), self.warm_start and self.warm_start.resolve()
         earlier = RunFolder.found_at(out) if self.resume else None
-        refit = self.refit if self.refit is not None else bool(earlier and earlier.data.refit)
+        refit = self.refit if self.refit is not None else earlier is None or earlier.data.refit
         if earlier:
             given, warm = resumed_config(earlier, store, self.changes), resumed_warm_start(earlier, warm)
         elif warm:

@@ -1,6 +1,9 @@
 """The default model on a log with times: its blend, its refit, and `evaluate` beside the baselines."""
 
+import json
+
 import numpy as np
+import onnxruntime
 import pandas as pd
 import pytest
 
@@ -23,7 +26,7 @@ OPTIONS = {"window": "10d", "weight": "quantity"}
 
 
 def train(store, out, **options):
-    return dist_iova.train(store, out, **{"settings": SMALL, "quiet": True, "refit": True} | options)
+    return dist_iova.train(store, out, **{"settings": SMALL, "quiet": True} | options)
 
 
 @pytest.fixture(scope="module")
@@ -130,6 +133,36 @@ def test_a_history_with_no_times_is_read_in_its_order(run, tmp_path):
     scores = lists.pivot(index="user", columns="item", values="score")
     assert scores.loc[0, 111] > scores.loc[1, 111]
     assert scores.loc[1, 91] > scores.loc[0, 91]
+
+
+def test_onnx_takes_times_and_weights_and_agrees_with_recommend(run, tmp_path):
+    dist_iova.export(run, tmp_path, only="onnx")
+    session, loaded = onnxruntime.InferenceSession(tmp_path / "model.onnx"), dist_iova.load(run)
+    ids = pd.Index(map(int, json.loads((tmp_path / "item_ids.json").read_text())))
+    some = LOG[LOG.user < 5].sample(frac=1, random_state=0)
+    some = some.assign(place=some.groupby("user").cumcount(), index=ids.get_indexer(some.item))
+    columns = {"history": ("index", np.int64), "times": ("time", np.float64), "weights": ("quantity", np.float32)}
+    inputs = {
+        name: some.pivot(index="user", columns="place", values=column).fillna(-1).to_numpy(dtype)
+        for name, (column, dtype) in columns.items()
+    }
+    for given, histories in (
+        (inputs, some),
+        ({"history": inputs["history"]}, some.groupby("user").item.agg(list).tolist()),
+    ):
+        wanted = (
+            loaded.recommend(histories, 1000, repeats=True)
+            .to_pandas()
+            .pivot(index="user", columns="item", values="score")
+        )
+        np.testing.assert_allclose(session.run(None, given)[0], wanted[ids], atol=1e-3)
+    assert np.isfinite(session.run(None, {"history": np.array([[-1]])})[0]).all()
+
+
+def test_the_report_shows_the_baselines(run, with_repeats, tmp_path):
+    assert "on new items" in dist_iova.report(run, tmp_path).read_text(encoding="utf-8")
+    table = pd.read_csv(tmp_path / "baselines-repeats.csv")
+    assert table["buy-again"][0] == pytest.approx(with_repeats["buy-again/ndcg@10"], abs=1e-4)
 
 
 def test_a_resumed_run_is_the_uninterrupted_one(store, run, tmp_path):

@@ -44,7 +44,9 @@ def describe(events: Rows, trends: Trends) -> History:
     basket = opens.cumsum(0) - 1
     size, start = (sums(row.shape[0], basket, terms)[basket] for terms in (torch.ones_like(row), number * opens))
     events_later, baskets_later = (final - start) - (size - 1) / 2, (basket[final] - basket).float()
-    weight = torch.ones_like(age) if events.weights is None else events.weights[place] / trends.usual_weight
+    # Beside the user's own geometric mean, so that a history with no weights is an ordinary one.
+    weight = torch.zeros_like(age) if events.weights is None else events.weights[place].log()
+    weight = (weight - (sums(users, row, weight) / events.lengths.clamp(min=1))[row]).clamp(max=30).exp()
 
     keys, pair = torch.unique(row * items + events.items[place], return_inverse=True)
     owner, item = keys // items, keys % items

@@ -22,7 +22,6 @@ class Trends(nn.Module):
     features: Tensor
     now: Tensor  # the time of the last training event
     gap: Tensor  # the mean time from one of a user's events to the next
-    usual_weight: Tensor  # the geometric mean
 
     def __init__(self, catalogue: Catalogue) -> None:
         super().__init__()
@@ -30,7 +29,6 @@ class Trends(nn.Module):
         self.register_buffer("features", torch.zeros(catalogue.items, ITEM_FEATURES))
         self.register_buffer("now", torch.zeros((), dtype=torch.float64))
         self.register_buffer("gap", torch.ones((), dtype=torch.float64))
-        self.register_buffer("usual_weight", torch.ones(()))
 
     def fit(self, events: Rows) -> None:
         """Count on the host, from packed rows."""
@@ -56,7 +54,6 @@ class Trends(nn.Module):
         spanned = (events.times[stops - 1] - events.times[starts]).sum()
         self.now.copy_(now)
         self.gap.copy_((spanned / max(len(events.items) - len(starts), 1)).clamp(min=self.period / 1000))
-        self.usual_weight.fill_(1 if events.weights is None else float(events.weights.log().mean().exp()))
 
 
 def _aged(events: Rows, unit: float) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
