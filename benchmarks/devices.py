@@ -16,7 +16,7 @@ from dist_iova.tools.bench import SHAPES
 
 def row(name: str, store: Store, device: str, out: Path) -> str:
     start = time.perf_counter()
-    run = dist_iova.train(store, out, settings={"train.device": device}, quiet=True)
+    run = dist_iova.train(store, out, settings={"train.device": device}, refit=False, quiet=True)
     seconds, scores = time.perf_counter() - start, dist_iova.evaluate(run, device=device)
     cells = name, run.execution.device, len(run.metrics()), f"{seconds:.1f}"
     return f"| {' | '.join(map(str, cells))} | {scores['ndcg@10']:.4f} | {scores['recall@20']:.4f} |"

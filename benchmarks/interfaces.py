@@ -40,8 +40,8 @@ def time_jobs(folder: Path, users: int) -> dict[str, tuple[float, float]]:
     jobs: dict[str, tuple[list[object], Callable[[], object]]] = {
         "prepare": (["prepare", log, "--out", data], lambda: dist_iova.prepare(log, folder / "data2")),
         "train, one epoch": (
-            ["train", data, "--out", run, "train.epochs=1"],
-            lambda: dist_iova.train(data, folder / "run2", settings={"train.epochs": 1}, quiet=True),
+            ["train", data, "--no-refit", "--out", run, "train.epochs=1"],
+            lambda: dist_iova.train(data, folder / "run2", settings={"train.epochs": 1}, refit=False, quiet=True),
         ),
         "evaluate": (["evaluate", run], lambda: dist_iova.evaluate(run)),
         "recommend": (

@@ -49,7 +49,9 @@ def main() -> None:
     def trained(name: str, seed: int) -> Model:
         with tempfile.TemporaryDirectory() as folder:
             settings = {"train.seed": seed, "train.device": "cpu"}
-            return dist_iova.train(store, Path(folder), model=name, settings=settings, quiet=True).load_model(ALONE)
+            return dist_iova.train(
+                store, Path(folder), model=name, settings=settings, refit=False, quiet=True
+            ).load_model(ALONE)
 
     def validation(mixture: Mixture) -> float:
         return tally_lists(mixture, loader, users, VALIDATION, ALONE).means(len(users), ALONE)["ndcg@10"]

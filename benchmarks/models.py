@@ -25,7 +25,7 @@ def main() -> None:
     for name in arguments.only:
         recipe = shipped_recipes().get(f"{arguments.recipes}-{name}")
         with tempfile.TemporaryDirectory() as out:
-            run = dist_iova.train(arguments.data, out, model=name, config=recipe, quiet=True)
+            run = dist_iova.train(arguments.data, out, model=name, config=recipe, refit=False, quiet=True)
             records, scores, users = run.metrics(), dist_iova.evaluate(run), run.data.summary.training_users
             seconds = [users / record["users_per_second"] for record in records]
             # A kNN model finds all its neighbours in the first.

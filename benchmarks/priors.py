@@ -122,7 +122,7 @@ def measure(run: RunFolder) -> dict[str, float]:
 def trial(store: str, changes: dict[str, Any], beta: float, seed: int) -> dict[str, float]:
     settings = {"model": {"name": "iova", "beta": beta} | changes, "train.seed": seed, "train.device": "cpu"}
     with tempfile.TemporaryDirectory() as folder:
-        run = dist_iova.train(store, folder, settings=settings, quiet=True)
+        run = dist_iova.train(store, folder, settings=settings, refit=False, quiet=True)
         validation = run.metrics()[run.best_epoch - 1]["validation/ndcg@10"]
         return {"beta": beta, "validation": validation, "test": dist_iova.evaluate(run)["ndcg@10"], **measure(run)}
 

@@ -15,7 +15,7 @@ from dist_iova.config import parse_overrides
 def measure(data: Path, overrides: str, seed: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as out:
         settings = {**parse_overrides(overrides.split()), "train.seed": seed}
-        run = dist_iova.train(data, out, settings=settings, quiet=True)
+        run = dist_iova.train(data, out, settings=settings, refit=False, quiet=True)
         records, scores = run.metrics(), dist_iova.evaluate(run)
         validation = [record["seconds/evaluation"] for record in records[: run.best_epoch]]
         return {

@@ -28,7 +28,7 @@ def measure(data: Store, recipe: str, workers: int, settings: dict[str, Any], to
     """The median of the epochs after the first, which compiles and captures."""
     launcher = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--nproc-per-node={workers}"] * torchrun
     with tempfile.TemporaryDirectory() as out:
-        words = "train", str(data.path), "--out", out, "--config", recipe, "--workers", str(workers)
+        words = "train", str(data.path), "--no-refit", "--out", out, "--config", recipe, "--workers", str(workers)
         command = [
             sys.executable,
             *launcher,

@@ -31,7 +31,7 @@ def train(folder: Path, items: int) -> Path:
     rng, events = np.random.default_rng(0), max(USERS * HISTORY, 2 * items)
     log = pa.table({"user": rng.integers(USERS, size=events), "item": np.arange(events) % items})
     store = dist_iova.prepare(log, folder / "data", split="none")
-    dist_iova.train(store, folder / "run", settings={"train.epochs": 1}, quiet=True)
+    dist_iova.train(store, folder / "run", settings={"train.epochs": 1}, refit=False, quiet=True)
     return folder / "run"
 
 

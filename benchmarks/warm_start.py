@@ -33,9 +33,9 @@ def main() -> None:
         folder = Path(scratch)
         yesterday = dist_iova.prepare(log.filter(old), folder / "yesterday")
         today = dist_iova.prepare(log, folder / "today", continues=yesterday)
-        first = dist_iova.train(yesterday, folder / "first", model=given.model, quiet=True)
-        fresh = dist_iova.train(today, folder / "fresh", model=given.model, quiet=True)
-        warm = dist_iova.train(today, folder / "warm", warm_start=first, quiet=True)
+        first = dist_iova.train(yesterday, folder / "first", model=given.model, refit=False, quiet=True)
+        fresh = dist_iova.train(today, folder / "fresh", model=given.model, refit=False, quiet=True)
+        warm = dist_iova.train(today, folder / "warm", warm_start=first, refit=False, quiet=True)
         scores = [[record["validation/ndcg@10"] for record in run.metrics()] for run in (fresh, warm)]
         moved = warm.data.warm_start.moved_events if warm.data.warm_start else 0
         print(f"{1 - old.mean():.1%} new events; {moved} held-out events seen before")

@@ -43,7 +43,7 @@ def store(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def run(store, tmp_path_factory):
-    return dist_iova.train(store, tmp_path_factory.mktemp("run"), settings=SMALL, quiet=True)
+    return dist_iova.train(store, tmp_path_factory.mktemp("run"), settings=SMALL, refit=False, quiet=True)
 
 
 @pytest.fixture

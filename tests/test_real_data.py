@@ -47,21 +47,26 @@ def test_gowallas_lists_with_their_own_test_file(tmp_path):
 @pytest.mark.parametrize(("model", "floor"), [("iova-plus", 0.299), ("iova", 0.275), ("mult-vae", 0.247)])
 def test_default_quality_on_movielens_1m(model, floor, tmp_path):
     store = dist_iova.prepare(real_data("ml-1m/ratings.csv.gz"), tmp_path / "data", **TEN_CORE)
-    assert dist_iova.evaluate(dist_iova.train(store, tmp_path / "run", model=model, quiet=True))["ndcg@10"] >= floor
+    assert (
+        dist_iova.evaluate(dist_iova.train(store, tmp_path / "run", model=model, refit=False, quiet=True))["ndcg@10"]
+        >= floor
+    )
 
 
 @pytest.mark.parametrize(("model", "published"), [("ease", 0.2865), ("cdae", 0.2500), ("mult-dae", 0.2425)])
 def test_the_quick_recipes_reach_their_published_scores(model, published, tmp_path):
     """benchmarks/models.py runs the others."""
     store = dist_iova.prepare(real_data("ml-1m/ratings.csv.gz"), tmp_path / "data", **TEN_CORE)
-    run = dist_iova.train(store, tmp_path / "run", config=f"ml-1m-{model}", quiet=True)
+    run = dist_iova.train(store, tmp_path / "run", config=f"ml-1m-{model}", refit=False, quiet=True)
     assert dist_iova.evaluate(run)["ndcg@10"] >= 0.98 * published
 
 
 @pytest.mark.parametrize("model", ["wmf", "bpr", "enmf", "item-knn", "user-knn"])
 def test_defaults_are_well_above_popularity_on_movielens_100k(model, tmp_path):
     store = dist_iova.prepare(real_data("ml-100k/u.data"), tmp_path / "data", **TEN_CORE)
-    found, pop = (dist_iova.train(store, tmp_path / name, model=name, quiet=True) for name in (model, "pop"))
+    found, pop = (
+        dist_iova.train(store, tmp_path / name, model=name, refit=False, quiet=True) for name in (model, "pop")
+    )
     assert dist_iova.evaluate(found)["ndcg@10"] >= 1.4 * dist_iova.evaluate(pop)["ndcg@10"]
 
 

@@ -46,7 +46,7 @@ def tally_lists(
     owners, height = model.catalogue.owners, block_size(group.device, tally.depth)
     replicas, hidden = group.replicas(owners), Parts(0, 0 if repeats else held_out.start)
     for number, whole in enumerate(loader.blocks(replicas.deal(users, height)), 1):
-        ranking = model.rank(whole.rows(TRAIN), Constraints(whole.rows(hidden)), tally.depth)
+        ranking = model.rank(whole.rows(TRAIN), Constraints(whole.rows(hidden), hides_history=not repeats), tally.depth)
         block = whole.take(owners.share(len(whole.users)))
         tally.add(ranking.items, block.rows(held_out), 0 if missed is None else missed[block.users])
         if isinstance(model, PredictsRatings):

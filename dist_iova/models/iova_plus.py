@@ -156,7 +156,8 @@ class IovaPlus(Iova):
 
     def lists(self, history: Rows, constraints: Constraints, k: int) -> Ranking:
         if self.temporal and history.events is not None:
-            blended = self.temporal.scorer(history.events, self._hidden(history), self.averaged.head, self.item_item)
+            parts = self._hidden(history), self.averaged.head, self.item_item
+            blended = self.temporal.scorer(history.events, *parts, with_own=not constraints.hides_history)
             return self.ranker.top_k(blended, constraints, k, least_rows=_ROWS_AT_LEAST)
         head, power = self.averaged.head, self.settings.power
         dense = self.embed(history), head.weight.padded, head.bias.padded, power

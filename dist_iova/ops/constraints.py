@@ -13,6 +13,7 @@ _MINUS_INFINITY_BITS = -0x800000  # of a float32, read as an int32
 class Constraints(NamedTuple):
     excluded: Rows  # for each user, items that their list may not hold
     denied: Tensor | None = None  # bool, for each item of the catalogue: whether no list may hold it
+    hides_history: bool = False  # whether `excluded` has all of the history, whose scores then do not matter
 
     @property
     def size(self) -> int:

@@ -40,6 +40,7 @@ class FastOps:
         self.row_sums = kernels.row_sums
         self.row_grams = kernels.row_grams
         self.sparse_product = kernels.sparse_product
+        self.blend = kernels.blend
         self.step = kernels.step
         self._rooms: list[Tensor] = []  # never freed, because captured graphs hold their addresses
 

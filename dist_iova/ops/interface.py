@@ -59,6 +59,21 @@ class Mixture(NamedTuple):
     by_source: Rows  # for each item of the catalogue, its weights on the items held, which rise
 
 
+class BlendTerms(NamedTuple):
+    """Turns scores into `scale * scores + link_scale * linked + tastes @ of_items`.
+
+    `linked` is log(1 + s), with s the sum of two sparse products, or 0 where that is negative.
+    """
+
+    scale: Tensor  # rows × 1, as is `link_scale`
+    link_scale: Tensor
+    tastes: Tensor  # rows × 3
+    of_items: Tensor
+    histories: tuple[Rows, Rows]  # packed, and the same but for their values
+    by_source: tuple[Rows, Rows]
+    columns: Tensor  # one for each entry of the histories, at which `linked` is wanted
+
+
 class Gram(Protocol):
     """The weighted Gram matrix XᵀWX of some rows, which never exists whole."""
 
@@ -107,6 +122,9 @@ class Ops(Protocol):
 
     def sparse_product(self, left: Rows, right: Rows, width: int) -> Tensor:
         """The dense product of two sparse matrices, with their values."""
+
+    def blend(self, scores: Tensor, terms: BlendTerms) -> Tensor:
+        """Overwrite `scores` as `terms` describes, and return `linked` at its columns."""
 
     def best_of(self, scores: Tensor, bias: Tensor, seen: Rows, k: int) -> Ranking:
         """As `top_k`, from scores that it may overwrite."""

@@ -1,11 +1,13 @@
 """The definition of each wide operation, in dense PyTorch. The fast versions must match it in value and gradient."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from dist_iova.config import Likelihood
-from dist_iova.ops.interface import ADAM_EPSILON, Mixture, Ranking, Rule, Sink, Slot, Wide
+from dist_iova.ops.interface import ADAM_EPSILON, BlendTerms, Mixture, Ranking, Rule, Sink, Slot, Wide
 from dist_iova.ops.noise import BITS, FIRST_MULTIPLIER, GOLDEN, SECOND_MULTIPLIER, Dropout, Stream
 from dist_iova.store.rows import Rows
 
@@ -44,6 +46,13 @@ def _dense(rows: Rows, items: int, dropout: Dropout | None = None) -> Tensor:
 def _valued(rows: Rows, items: int) -> Tensor:
     row, item, values = rows.valued_entries()
     return values.new_zeros(rows.size, items).index_put_((row, item), values, accumulate=True)
+
+
+def blend_with(sparse_product: Callable[[Rows, Rows, int], Tensor], scores: Tensor, terms: BlendTerms) -> Tensor:
+    one, other = (sparse_product(*pair, scores.shape[1]) for pair in zip(terms.histories, terms.by_source, strict=True))
+    linked = one.add_(other).relu_().log1p_()
+    scores.mul_(terms.scale).addcmul_(linked, terms.link_scale).addmm_(terms.tastes, terms.of_items)
+    return linked.flatten()[terms.histories[0].places()[0] * scores.shape[1] + terms.columns]
 
 
 class PlainOps:
@@ -116,6 +125,9 @@ class PlainOps:
         dense = (self.product(mixture.hidden, mixture.weights) + mixture.bias).sigmoid() ** mixture.power
         sparse = self.sparse_product(mixture.history, mixture.by_source, len(bias))
         return self.best_of(sparse.lerp(dense, mixture.share), bias, seen, k)
+
+    def blend(self, scores: Tensor, terms: BlendTerms) -> Tensor:
+        return blend_with(self.sparse_product, scores, terms)
 
     def best_of(self, scores: Tensor, bias: Tensor, seen: Rows, k: int) -> Ranking:
         scores = (scores + bias).masked_fill(_dense(seen, len(bias)).bool(), -torch.inf)

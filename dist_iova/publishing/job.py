@@ -61,7 +61,7 @@ def run_night(job: Job, *, fresh: bool) -> Night:
         store.require("validation")
 
         def trained(start: Night | None) -> Night:
-            options = {"refit": True} | job.model_dump()["train"]
+            options = job.model_dump()["train"]
             run = api.train(store, folder / RUN, warm_start=start.run if start else None, **options)
             night = root.describe(folder.name, store, run)
             if store.summary.periods:  # the newest events reach the validation period only a window later

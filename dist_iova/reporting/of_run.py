@@ -71,7 +71,7 @@ def _scores(run: RunFolder, store: Store) -> Section:
             note += " They are clean: its starting weights had seen none of its test events."
     tables = {"scores": Table("Test scores", columns, rows)}
     if store.summary.periods:
-        note += f" The run first caught up to the test period. A lead is the run's, in {METRIC}, with its paired 95% interval."
+        note += f" The run first caught up to the test period. Its leads are in {METRIC}, with paired 95% intervals."
         tables["baselines"] = _comparison("Beside the baselines, on new items", scores)
         if store.summary.events >= _REPEATING * store.summary.interactions:
             repeats = api.evaluate(run.path, repeats=True, data=store.path, unfinished=True)

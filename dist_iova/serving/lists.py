@@ -147,7 +147,8 @@ def make_lists(
         batches = group.replicas(owners).deal(users, height)
         blocks = BatchLoader(excluded or chunk.matrix, device).blocks(batches)
         for history, block in zip(chunk.batches(model, batches), blocks, strict=True):
-            ranking = model.rank(history, Constraints(block.rows(TRAIN if excluded else _NOTHING), denied), depth)
+            constraints = Constraints(block.rows(TRAIN if excluded else _NOTHING), denied, not filters.repeats)
+            ranking = model.rank(history, constraints, depth)
             mine = block.users[owners.share(len(block.users))], *ranking
             gathered = [group.gather(tensor, -(-height // owners.size)) for tensor in mine]
             if not group.is_leader:

@@ -119,12 +119,12 @@ def _measure(store: Store, scratch: Path, training: dict[str, Any], settings: di
     start = time.perf_counter()
     small = _write_store(store.matrix, 2, scratch / "small")
     alone: dict[str, Any] = training | {"workers": 1}
-    api.train(small, scratch / "warm", **alone, settings=settings | {"train.epochs": 1}, quiet=True)
+    api.train(small, scratch / "warm", **alone, settings=settings | {"train.epochs": 1}, refit=False, quiet=True)
     shutil.rmtree(scratch / "warm")
     warm_up = time.perf_counter() - start
 
     start = time.perf_counter()
-    run = api.train(store, scratch / "run", **training, settings=settings)
+    run = api.train(store, scratch / "run", **training, settings=settings, refit=False)
     whole, records, train = time.perf_counter() - start, run.metrics(), run.config.train
     walls = np.diff([0, *(record["elapsed_seconds"] for record in records)])
     evaluation = [record["seconds/evaluation"] for record in records]
@@ -154,11 +154,11 @@ def _ranking_rate(run: RunFolder, store: Store) -> float:
     gc.collect()  # the trainer's tables, which would otherwise count towards the peak
     device = local_device(run.config.train.device)
     model, size = run.load_model(Group(device)), block_size(device, TOP_K)
-    loader = BatchLoader(store.matrix, device, ratings=model.reads_ratings)
+    loader = BatchLoader(store.matrix, device, ratings=model.reads_ratings, events=model.reads_events)
 
     def rank(users: int) -> None:
         for block in loader.blocks(np.split(np.arange(users), range(size, users, size))):
-            model.rank(block.rows(TRAIN), Constraints(block.rows(TRAIN)), TOP_K)
+            model.rank(block.rows(TRAIN), Constraints(block.rows(TRAIN), hides_history=True), TOP_K)
 
     rank(min(store.matrix.users, size))
     return store.matrix.users / machine.seconds(lambda: rank(store.matrix.users), device, at_least=1.0)

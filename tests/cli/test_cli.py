@@ -20,7 +20,7 @@ def test_the_main_job(call, tmp_path):
     code, out, _ = call("prepare", "log.csv", "--min-rating", 3, "--out", "data", "--json")
     assert (code, json.loads(out)["users"], json.loads(out)["dropped"]["below_min_rating"]) == (0, 180, 12_000)
     code, out, progress = call("train", "data", "--model", "mult-vae", "--out", "run", *as_words(SMALL))
-    assert (code, "have seen" in out, progress.count("users/s")) == (0, True, 3)
+    assert (code, "has seen all" in out, progress.count("users/s")) == (0, True, 4)
     assert "numba kernels, fp32, exact head" in progress
     metrics = json.loads(call("evaluate", "run", "--json")[1])
     names = "precision", "recall", "capped_recall", "ndcg", "coverage"

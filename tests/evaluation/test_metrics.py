@@ -86,7 +86,7 @@ def log(pairs):
 
 def evaluate_given(test, tmp_path):
     store = dist_iova.prepare(log(["ux", "va", "vb", "vc"]), tmp_path / "data", test=log(test), split="none")
-    return dist_iova.evaluate(dist_iova.train(store, tmp_path / "run", settings=SMALL, quiet=True))
+    return dist_iova.evaluate(dist_iova.train(store, tmp_path / "run", settings=SMALL, refit=False, quiet=True))
 
 
 def test_a_repeated_test_row_is_one_hit(tmp_path):
@@ -104,7 +104,7 @@ def test_test_data_changes_nothing_that_is_trained(store, tmp_path):
         dist_iova.prepare(known, tmp_path / f"data{number}", test=log(pairs))
         for number, pairs in enumerate((test, [*test[:9], (0, 10**6), (10**6, 0)]))
     ]
-    runs = [dist_iova.train(each, f"{each.path}-run", settings=SMALL, quiet=True) for each in stores]
+    runs = [dist_iova.train(each, f"{each.path}-run", settings=SMALL, refit=False, quiet=True) for each in stores]
     assert distance(*map(weights_of, runs)) == 0
 
 

@@ -34,7 +34,7 @@ def whole(ratings, tmp_path_factory):
 
 
 def train(store, out, name, **settings):
-    return dist_iova.train(store, out, model=name, settings={"model": settings}, quiet=True)
+    return dist_iova.train(store, out, model=name, settings={"model": settings}, refit=False, quiet=True)
 
 
 def assert_scores(run, ratings, wanted, tolerance=1e-4):

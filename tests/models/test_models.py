@@ -148,7 +148,7 @@ def test_an_empty_row_and_a_huge_variance_give_a_finite_loss(name, precision):
 
 @both_models
 def test_defaults_recover_planted_tastes(name, store, tmp_path):
-    run = dist_iova.train(store, tmp_path, model=name, quiet=True)
+    run = dist_iova.train(store, tmp_path, model=name, refit=False, quiet=True)
     histories = {taste: list(range(taste, 50, 7))[::2] for taste in range(7)}
     rows = dist_iova.load(run).recommend(histories, k=10).to_pylist()
     assert Counter(row["item"] % 7 == row["user"] for row in rows)[True] >= 56  # of 70; chance gives 10
@@ -158,7 +158,9 @@ def test_defaults_recover_planted_tastes(name, store, tmp_path):
 def test_the_seed_decides_the_run_and_the_fast_path_matches_the_plain_one(name, store, tmp_path):
     def train(label, **changes):
         settings = SMALL | {f"train.{key}": value for key, value in changes.items()}
-        return weights_of(dist_iova.train(store, tmp_path / label, model=name, settings=settings, quiet=True))
+        return weights_of(
+            dist_iova.train(store, tmp_path / label, model=name, settings=settings, refit=False, quiet=True)
+        )
 
     first = train("first")
     assert distance(train("again"), first) == 0

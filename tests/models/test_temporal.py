@@ -9,10 +9,13 @@ import torch
 
 from dist_iova.models.temporal.history import PAIR_FEATURES, USER_FEATURES, WEIGHTINGS, describe
 from dist_iova.models.temporal.trends import ALL_TIME, LAST_PERIOD, Trends
+from dist_iova.ops.interface import BlendTerms
 from dist_iova.ops.item_item import Follows
 from dist_iova.ops.layers import Catalogue
 from dist_iova.ops.plain import PlainOps
-from helpers import ALONE, rows_of
+from dist_iova.ops.select import load_ops
+from dist_iova.store.rows import Rows
+from helpers import ALONE, CPU, rows_of
 
 ITEMS, PERIOD = 20, 10.0
 CATALOGUE = Catalogue(ITEMS, PlainOps(), ALONE, period=PERIOD)
@@ -83,3 +86,19 @@ def test_a_history_without_times_ends_now_and_keeps_its_order(trends):
     untimed = describe(events_of([(5, np.nan), (2, np.nan), (5, np.nan)]), trends)
     timed = describe(events_of([(5, now - 2 * gap), (2, now - gap), (5, now)]), trends)
     torch.testing.assert_close(untimed[2:], timed[2:])
+
+
+def test_the_blends_kernel_matches_its_plain_definition(histories, trends):
+    torch.manual_seed(0)
+    history, width = describe(events_of(*histories), trends), 64
+    layers = [
+        Rows.of_table(torch.arange(width).expand(ITEMS, -1), w.exp() * w, w.abs() > 1)
+        for w in 2 * torch.randn(2, ITEMS, width)
+    ]
+    weighted = [history.weighted(history.weightings[:, way]) for way in (0, 2)]
+    scales = torch.randn(len(histories), 5).split([1, 1, 3], 1)
+    terms = BlendTerms(*scales, torch.randn(3, width), weighted, layers, history.pairs.items.long())
+    fast, plain = torch.randn(len(histories), width).expand(2, -1, -1).clone()
+    linked = load_ops("numba", CPU).blend(fast, terms)
+    torch.testing.assert_close((fast, linked), (plain, PlainOps().blend(plain, terms)), atol=1e-4, rtol=1e-5)
+    assert linked.max() > 3

@@ -110,7 +110,7 @@ def test_the_row_sparse_bag_gradient_is_the_dense_one():
 def test_it_learns_nearly_as_well_as_the_exact_head(store, model, tmp_path):
     def recall(head):
         settings = SMALL | {"train.epochs": 40, "train.head": head, "train.negatives": 50}
-        run = dist_iova.train(store, tmp_path / head, model=model, settings=settings, quiet=True)
+        run = dist_iova.train(store, tmp_path / head, model=model, settings=settings, refit=False, quiet=True)
         assert run.config.train.head == head
         return dist_iova.evaluate(run)["recall@20"]
 

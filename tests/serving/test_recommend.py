@@ -35,7 +35,7 @@ IOVA = SMALL | {"model.name": "iova"}
 
 @pytest.fixture(scope="module")
 def run(store, tmp_path_factory):
-    return dist_iova.train(store, tmp_path_factory.mktemp("run"), settings=IOVA, quiet=True)
+    return dist_iova.train(store, tmp_path_factory.mktemp("run"), settings=IOVA, refit=False, quiet=True)
 
 
 def lists_of(table):
@@ -52,7 +52,7 @@ def written(run, out, k, **options):
 
 def train_on(users, items, tmp_path):
     store = dist_iova.prepare(pa.table({"user": users, "item": items}), tmp_path / "data", split="none")
-    return dist_iova.train(store, tmp_path / "run", settings=IOVA, quiet=True)
+    return dist_iova.train(store, tmp_path / "run", settings=IOVA, refit=False, quiet=True)
 
 
 @pytest.mark.parametrize("k", [1, 10, 10**9])
@@ -296,7 +296,7 @@ def test_any_id_is_safe_in_csv_and_comes_back_from_either_format(tmp_path_factor
 def test_a_history_is_read_like_the_training_log(content, tmp_path):
     (tmp_path / "log.csv").write_text(content)
     store = dist_iova.prepare(tmp_path / "log.csv", tmp_path / "data", user=1, item=0)
-    run = dist_iova.train(store, tmp_path / "run", settings=IOVA, quiet=True)
+    run = dist_iova.train(store, tmp_path / "run", settings=IOVA, refit=False, quiet=True)
     table, _ = written(run, tmp_path / "lists.parquet", 5, history=tmp_path / "log.csv")
     assert {(row["user"], row["item"]) for row in table.to_pylist()} == {("1", "12"), ("2", "10"), ("2", "11")}
 

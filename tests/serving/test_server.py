@@ -191,7 +191,9 @@ def test_a_root_is_followed_without_failing_a_request_and_a_damaged_night_is_pas
         shutil.copytree(run.path, tmp_path / "nights" / night / "run")
     max(tmp_path.glob("nights/damaged/run/weights/*/*.safetensors")).write_bytes(b"torn")
     dist_iova.load(tmp_path / "nights/storeless/run").run.note_store_moved(tmp_path / "gone")
-    second = dist_iova.train(store, tmp_path / "nights/second/run", settings=SMALL | {"train.epochs": 1}, quiet=True)
+    second = dist_iova.train(
+        store, tmp_path / "nights/second/run", settings=SMALL | {"train.epochs": 1}, refit=False, quiet=True
+    )
     publish('{"night": "first"}')
     done = threading.Event()
     with TestClient(create_app(Service(tmp_path, dist_iova.load))) as client, ThreadPoolExecutor(1) as pool:

@@ -32,7 +32,9 @@ def day(number):
 
 
 def train(store, out, settings=QUICK, **options):
-    return dist_iova.train(store, out, settings=settings, quiet=True, **options)
+    return dist_iova.train(
+        store, out, settings=settings, quiet=True, **{"refit": None if options.get("resume") else False} | options
+    )
 
 
 @pytest.fixture(scope="module")

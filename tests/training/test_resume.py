@@ -31,7 +31,7 @@ CASES = {
 
 
 def train(store, out, settings=None, resume=True):
-    return dist_iova.train(store, out, settings=settings, resume=resume, quiet=True)
+    return dist_iova.train(store, out, settings=settings, resume=resume, refit=False, quiet=True)
 
 
 def checkpoints(out):

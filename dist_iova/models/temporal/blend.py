@@ -10,8 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dist_iova.models.temporal.history import PAIR_FEATURES, USER_FEATURES, WEIGHTINGS, History, describe
+from dist_iova.models.temporal.history import PAIR_FEATURES, USER_FEATURES, WEIGHTINGS, at, describe
 from dist_iova.models.temporal.trends import ITEM_FEATURES, LAST_PERIOD, Trends
+from dist_iova.ops.interface import BlendTerms
 from dist_iova.ops.item_item import Follows, ItemItem
 from dist_iova.ops.layers import Catalogue, Head, aligned
 from dist_iova.store.rows import Rows
@@ -105,33 +106,35 @@ class Temporal(nn.Module):
         self.trends.fit(events)
         self.follows.fit(events, split)
 
-    def scorer(self, events: Rows, hidden: Tensor, head: Head, item_item: ItemItem) -> Callable[[slice], Tensor]:
-        """Return the users' scores, a slice of them at a time, in the form that `Ranker.top_k` takes."""
-        held, blend = self.catalogue.held, self.blend
-        width = aligned(len(held))
+    def scorer(
+        self, events: Rows, hidden: Tensor, head: Head, item_item: ItemItem, with_own: bool
+    ) -> Callable[[slice], Tensor]:
+        """Return the users' scores, a slice of them at a time, in the form that `Ranker.top_k` takes.
+
+        Without `with_own`, the scores of a user's own items mean nothing.
+        """
+        held, ops, blend = self.catalogue.held, self.catalogue.ops, self.blend
+        width, layers = aligned(len(held)), (item_item.by_source, self.follows.by_source)
         of_items = blend.of_items(self.trends.features[held.start : held.stop])
         of_items = nn.functional.pad(of_items, (0, 0, 0, width - len(held))).T.contiguous()
 
         def scores(rows: slice) -> Tensor:
-            history = describe(events.take(rows), self.trends)
-            user = blend.of_users(history.user_features)
-            alike, next_ = ((history.weightings * part[history.row]).sum(1) for part in user.links.chunk(2, 1))
-            linked = item_item(history.weighted(alike)).add_(self.follows(history.weighted(next_))).relu_().log1p_()
             # The head's bias is left out: the trends know better how much an item is wanted now.
-            affinity = self.catalogue.ops.product(hidden[rows], head.weight.padded)
-            row, item, features = _held_pairs(history, self.catalogue)
-            place = row * width + (item - held.start)
-            gathered = affinity.flatten()[place], linked.flatten()[place]
-            own = own_features(features, history.user_features[row], self.trends.features[item], *gathered)
-            total = affinity.mul_(user.autoencoder).addcmul_(linked, user.linked).addmm_(user.tastes, of_items)
-            return total.flatten().scatter_add_(0, place, blend.of_own_items(own)).view_as(total)
+            total = ops.product(hidden[rows], head.weight.padded)
+            if not width:
+                return total
+            history = describe(events.take(rows), self.trends, with_own)
+            user, row, item = blend.of_users(history.user_features), history.row, history.pairs.items.long()
+            one, other = ((at(part, row) * history.weightings).sum(1) for part in user.links.chunk(2, 1))
+            column = (item - held.start).clamp(0, width - 1)
+            place = row * width + column
+            affinity, histories = at(total.flatten(), place), (history.weighted(one), history.weighted(other))
+            terms = BlendTerms(user.autoencoder, user.linked, user.tastes, of_items, histories, layers, column)
+            linked = ops.blend(total, terms)
+            if not with_own:
+                return total
+            described = history.pair_features, at(history.user_features, row), at(self.trends.features, item)
+            own = blend.of_own_items(own_features(*described, affinity, linked)) * (column == item - held.start)
+            return total.flatten().scatter_add_(0, place, own).view_as(total)
 
         return scores
-
-
-def _held_pairs(history: History, catalogue: Catalogue) -> tuple[Tensor, Tensor, Tensor]:
-    row, item, features = history.row, history.pairs.items.long(), history.pair_features
-    if catalogue.owners.size == 1:
-        return row, item, features
-    mine = (item >= catalogue.held.start) & (item < catalogue.held.stop)
-    return row[mine], item[mine], features[mine]

@@ -4,6 +4,7 @@ Ages are in validation periods, so that the same half-lives suit a news feed and
 time are a basket, and nothing here depends on their order. All of it can be traced to ONNX.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -29,55 +30,65 @@ class History(NamedTuple):
         return type(self.pairs)(self.pairs.items, self.pairs.spans, values.contiguous())
 
 
-def describe(events: Rows, trends: Trends) -> History:
+def describe(events: Rows, trends: Trends, with_pair_features: bool = True) -> History:
     """Summarise rows of events. A time of NaN stands for an event of which only the place in its row is known."""
     assert events.times is not None
     users, items = events.size, trends.features.shape[0]
     row, place = events.places()
-    number, final = torch.ones_like(row).cumsum(0) - 1, (events.lengths.cumsum(0) - 1)[row]
-    times = events.times[place]
+    number, final = torch.ones_like(row).cumsum(0) - 1, at(events.lengths.cumsum(0) - 1, row)
+    times = at(events.times, place)
     times = torch.where(times.isnan(), trends.now - (final - number) * trends.gap, times)
-    age = ((times[final].maximum(trends.now) - times) / trends.period).float()
+    age = ((at(times, final).maximum(trends.now) - times) / trends.period).float()
 
     before = (number - 1).clamp(min=0)
-    opens = ((times != times[before]) | (row != row[before]) | (number == 0)).long()
+    opens = ((times != at(times, before)) | (row != at(row, before)) | (number == 0)).long()
     basket = opens.cumsum(0) - 1
-    size, start = (sums(row.shape[0], basket, terms)[basket] for terms in (torch.ones_like(row), number * opens))
-    events_later, baskets_later = (final - start) - (size - 1) / 2, (basket[final] - basket).float()
-    # Beside the user's own geometric mean, so that a history with no weights is an ordinary one.
-    weight = torch.zeros_like(age) if events.weights is None else events.weights[place].log()
-    weight = (weight - (sums(users, row, weight) / events.lengths.clamp(min=1))[row]).clamp(max=30).exp()
+    size, start = (at(sums(row.shape[0], basket, terms), basket) for terms in (torch.ones_like(row), number * opens))
+    events_later, baskets_later = (final - start) - (size - 1) / 2, (at(basket, final) - basket).float()
+    weight = torch.ones_like(age)
+    if events.weights is not None:
+        # Beside the user's own geometric mean, so that a history with no weights is an ordinary one.
+        weight = at(events.weights, place).log()
+        weight = (weight - at(sums(users, row, weight) / events.lengths.clamp(min=1), row)).clamp(max=30).exp()
 
-    keys, pair = torch.unique(row * items + events.items[place], return_inverse=True)
-    owner, item = keys // items, keys % items
-    by_time = [_halved(age, half_life) for half_life in (0.25, 1, 4, 16)]
-    by_basket = [_halved(baskets_later, half_life) for half_life in (2, 10)]
-    terms = [torch.ones_like(age), weight, weight * by_time[-1], *by_time, *by_basket]
-    count, total, strength, *decayed = (sums(keys.shape[0], pair, term) for term in terms)
-    last, first_age, baskets_since = (_maxima(keys.shape[0], pair, term) for term in (number, age, baskets_later))
-    last_age, later = age[last], events_later[last]
+    keys, pair = torch.unique(row * items + at(events.items, place), return_inverse=True)
+    by_pair, last = partial(sums, keys.shape[0], pair), _maxima(keys.shape[0], pair, number)
+    owner, item = at(row, last), at(events.items, at(place, last))
+    last_age, later, baskets_since, last_size = (at(each, last) for each in (age, events_later, baskets_later, size))
+    recency = _halved(later, 20), _halved(later, 3), (baskets_since == 0) / last_size, _halved(last_age, 1)
+    ways = torch.ones_like(later), *recency, by_pair(weight * _halved(age, 16)).log1p()
+    weightings = torch.stack([way * at((sums(users, owner, way) + 0.3).rsqrt(), owner) for way in ways], 1)
 
-    in_last_basket = (baskets_later[last] == 0) / size[last]
-    ways = torch.ones_like(count), _halved(later, 20), _halved(later, 3), in_last_basket, _halved(last_age, 1)
-    weightings = [way * (sums(users, owner, way) + 0.3).rsqrt()[owner] for way in (*ways, strength.log1p())]
-    between = (first_age - last_age) / (count - 1).clamp(min=1)
-    of_pairs = [*decayed, count, total / count, last_age, first_age, between, 1 + later, 1 + baskets_later[last]]
-    of_pairs.append(count / (1 + baskets_since))  # the share of the baskets that had it, since the first did
+    def pair_features() -> Tensor:
+        decayed = [by_pair(_halved(age, half_life)) for half_life in (0.25, 1, 4, 16)]
+        decayed += [by_pair(_halved(baskets_later, half_life)) for half_life in (2, 10)]
+        count = by_pair(torch.ones_like(age))
+        first_age, since_first = (_maxima(keys.shape[0], pair, each) for each in (age, baskets_later))
+        timing = last_age, first_age, (first_age - last_age) / (count - 1).clamp(min=1), 1 + later, 1 + baskets_since
+        return _logarithms(*decayed, count, by_pair(weight) / count, *timing, count / (1 + since_first))
 
     lengths = sums(users, owner, torch.ones_like(owner))
     distinct, stops = lengths.clamp(min=1).float(), lengths.cumsum(0)
-    oldest = _maxima(users, row, age)
-    baskets, idle, active = (sums(users, row, term) for term in (opens.float(), age * (number == final), by_time[1]))
-    of_users = torch.stack([distinct, events.lengths / distinct, baskets, idle, oldest, 1 + active], 1)
+    baskets, idle, active = (sums(users, row, x) for x in (opens.float(), age * (number == final), _halved(age, 1)))
+    habits = _logarithms(distinct, events.lengths / distinct, baskets, idle, _maxima(users, row, age), 1 + active)
     # Whether the user's items are popular ones, and whether they are rising.
-    tastes = [sums(users, owner, trends.features[:, column][item]) / distinct for column in (ALL_TIME, LAST_PERIOD)]
+    ever, lately = (sums(users, owner, at(trends.features[:, x], item)) / distinct for x in (ALL_TIME, LAST_PERIOD))
     return History(
         type(events)(item.int(), torch.stack([events.users, stops - lengths, stops], 1)),
         owner,
-        torch.stack(weightings, 1),
-        (torch.stack(of_pairs, 1) + 0.03).log(),
-        torch.cat([(of_users + 0.03).log(), torch.stack([tastes[0], tastes[1] - tastes[0]], 1)], 1),
+        weightings,
+        pair_features() if with_pair_features else weightings[:, :0],
+        torch.cat([habits, torch.stack([ever, lately - ever], 1)], 1),
     )
+
+
+def at(values: Tensor, places: Tensor) -> Tensor:
+    """`values[places]`, at several times the speed on a CPU."""
+    return values.index_select(0, places)
+
+
+def _logarithms(*columns: Tensor) -> Tensor:
+    return (torch.stack(columns, 1) + 0.03).log()
 
 
 def sums(size: int, places: Tensor, terms: Tensor) -> Tensor:

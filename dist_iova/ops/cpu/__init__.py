@@ -8,7 +8,7 @@ import torch
 
 from dist_iova.ops.cpu.bag import bag, bag_gradient
 from dist_iova.ops.cpu.head import add_log_sum_exp, logits_to_gradient
-from dist_iova.ops.cpu.mixture import mix
+from dist_iova.ops.cpu.mixture import blend, mix
 from dist_iova.ops.cpu.noise import uniform
 from dist_iova.ops.cpu.pairs import pair_scores, pair_sums
 from dist_iova.ops.cpu.product import linear, product
@@ -22,6 +22,7 @@ __all__ = [
     "bag",
     "bag_gradient",
     "best_first",
+    "blend",
     "keep_best",
     "linear",
     "logits_to_gradient",
