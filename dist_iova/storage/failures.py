@@ -29,7 +29,11 @@ def reading(path: object, *also: type[Exception]) -> Iterator[None]:
     except failures as error:
         if isinstance(error, OSError) and error.errno not in (None, errno.ENOENT):
             raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-        raise DamagedError(f"{path} is missing or damaged ({error}). Restore it, or make its folder again.") from error
+        cause = str(error).partition("\n")[0]
+        if hasattr(error, "errors"):  # pydantic's, which has three lines for each field
+            first = error.errors()[0]
+            cause = f"{'.'.join(map(str, first['loc'])) or 'its content'}: {first['msg']}"
+        raise DamagedError(f"{path} is missing or damaged ({cause}). Restore it, or make its folder again.") from error
 
 
 @contextmanager

@@ -27,7 +27,8 @@ def read_manifest(folder: Location, kind: str, version: int, maker: str) -> dict
         raise InputError(f"{folder} is not a {kind}: it has no {path.name}. Give a folder made by `dist-iova {maker}`.")
     with reading(path):
         fields: dict[str, Any] = json.loads(path.read_bytes())
-        found = fields.pop("version")
+        if not isinstance(fields, dict) or not isinstance(found := fields.pop("version", None), int):
+            raise ValueError("it has no format version")
     if found not in range(1, version + 1):
         raise InputError(f"{path} has format version {found}; this release reads up to {version}. Upgrade dist_iova.")
     return fields

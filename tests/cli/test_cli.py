@@ -141,6 +141,9 @@ REFUSALS = {
     "evaluate run --layout sideways": "--layout is 'sideways'",
     "train log.csv --out new": "log.csv is not a store",
     "train damaged --out new": "indices.npy is missing or damaged",
+    "train fieldless --out new": "store.json is missing or damaged (summary: Field required)",
+    "evaluate fieldless": "run.json is missing or damaged (it has no format version)",
+    "rollback fieldless": "current.json is missing or damaged (its content: Invalid JSON",
     "train future --out new": "format version 99",
     "evaluate data": "data is not a run",
     "evaluate broken-run": "part-00000.safetensors is missing or damaged",
@@ -168,7 +171,11 @@ def bad_inputs(store, run, tmp_path_factory):
         "spaces.csv": b"user,item\nann,1\nann ,2\n",
         "words.csv": b"user,item,rating\n1,2,good\n",
         "broken.yaml": b"train: [",
+        "fieldless/store.json": b'{"version": 2}',
+        "fieldless/run.json": b"[2]",
+        "fieldless/current.json": b"{",
     }
+    (folder / "fieldless").mkdir()
     for name, content in files.items():
         (folder / name).write_bytes(content)
     pq.write_table(pyarrow.csv.read_csv(folder / "log.csv"), folder / "cut.parquet")
