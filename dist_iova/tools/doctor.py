@@ -18,7 +18,8 @@ from dist_iova.errors import DistIovaError
 from dist_iova.ops.select import choose_kernels, load_ops
 from dist_iova.parallel import memory
 from dist_iova.parallel.group import Group
-from dist_iova.storage.files import Address, Location, locate, require_seen, scratch_beside, staged
+from dist_iova.storage.files import Address, Location, require_seen, scratch_beside, staged
+from dist_iova.storage.output import locate_output
 from dist_iova.storage.remote import Remote
 from dist_iova.store.folder import Store
 from dist_iova.tools import machine
@@ -37,7 +38,7 @@ def doctor(data: Address | None, out: Address | None, changes: Mapping[str, Any]
     with ExitStack() as stack:
         scratch = None
         if out is not None and not launch.is_follower():
-            place = locate(out)
+            place = locate_output(out)
             inside = isinstance(place, Remote) or place.is_dir()
             scratch = stack.enter_context(scratch_beside(place / "doctor" if inside else place))
         found = launch.run(

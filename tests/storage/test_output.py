@@ -14,6 +14,7 @@ from dist_iova.runs.lock import lock_run
 from dist_iova.storage import locks
 from dist_iova.storage.files import entries, scratch_beside, staged, staged_folder
 from dist_iova.storage.output import reserve_output
+from dist_iova.tools.doctor import doctor
 
 
 @pytest.fixture(params=["disk", "disk without flock", "s3"])
@@ -118,6 +119,8 @@ def test_a_ray_job_cannot_write_to_a_relative_path(tmp_path, monkeypatch):
     for holder in (reserve_output("out", folder=False), lock_run("out", resume=False)):
         with pytest.raises(InputError, match="relative path"), holder:
             pass
+    with pytest.raises(InputError, match="relative path"):
+        doctor(None, "out", {}, 1)
     with reserve_output(tmp_path / "out", folder=False) as path:
         assert path == tmp_path / "out"
 
