@@ -24,6 +24,7 @@ from dist_iova.serving.service import Answer, RecommendRequest, Service, Similar
 log = logging.getLogger(__name__)
 
 MOST_BODY_BYTES, MOST_CONNECTIONS, LEAST_TOKEN_LENGTH = 1 << 20, 1024, 16
+MOST_BODY_SECONDS = 10  # or a client that has stalled would keep its connection, and keep the server from stopping
 TOKEN_VARIABLE = "DIST_IOVA_TOKEN"
 
 
@@ -46,7 +47,11 @@ def create_app(service: Service, token: str | None = None) -> FastAPI:
             detail = "Give the server's token in the header `Authorization: Bearer TOKEN`."
             return JSONResponse({"detail": detail}, 401, {"WWW-Authenticate": "Bearer"})
         try:
-            return JSONResponse(await asyncio.wrap_future(ask(kind.model_validate_json(await request.body()))))
+            body = await asyncio.wait_for(request.body(), MOST_BODY_SECONDS)
+            return JSONResponse(await asyncio.wrap_future(ask(kind.model_validate_json(body))))
+        except TimeoutError:
+            detail = f"The body did not arrive in {MOST_BODY_SECONDS} s."
+            return JSONResponse({"detail": detail}, 408, {"Connection": "close"})
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
             return JSONResponse(
@@ -95,6 +100,7 @@ def run_server(make_service: Callable[[], Service], host: str, port: int, token:
         raise InputError(f"Cannot listen on {name}:{port}: {error}. Choose another host or port.") from None
     with listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or an answer's body waits 40 ms for an ACK
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # or a lost client keeps its connection for ever
         app = create_app(make_service(), token)
         if token is None:  # or a web page could reach it by pointing a name of its own at loopback
             app.add_middleware(TrustedHostMiddleware, allowed_hosts=[name, "localhost", "127.0.0.1", "[::1]"])

@@ -8,7 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Annotated, Any, NamedTuple, NotRequired, Self, TypedDict
+from typing import Annotated, NamedTuple, NotRequired, Self, TypedDict
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
 
@@ -69,6 +69,14 @@ class Answer(TypedDict, total=False):
     run: str
 
 
+class Health(TypedDict):
+    status: str
+    run: str
+    night: str | None
+    model: str
+    users: bool
+
+
 class _Published(BaseModel):
     night: str
 
@@ -91,7 +99,7 @@ class Service:
         self._waiting: queue.SimpleQueue[tuple[RecommendRequest, Future[Answer]]] = queue.SimpleQueue()
         self._ranking = ThreadPoolExecutor(1, "ranking")
 
-    def health(self) -> dict[str, Any]:
+    def health(self) -> Health:
         path, recommender, has_users = self._loaded
         run, night = recommender.run, path.parent.name if self.follows else None
         status = "stale" if self._failure else "ok"

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import re
 import shutil
@@ -133,6 +134,16 @@ def test_a_body_past_the_limit_is_refused_with_or_without_its_length(client):
     body = b" " * MOST_BODY_BYTES + b'{"user": 1}'
     assert [client.post("/recommend", content=content).status_code for content in (body, iter([body]))] == [413, 413]
     assert client.post("/recommend", content=body[-MOST_BODY_BYTES:]).status_code == 200
+
+
+def test_a_body_that_stalls_is_not_waited_for(service, monkeypatch):
+    async def stalling():
+        yield b"{"
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr("dist_iova.serving.app.MOST_BODY_SECONDS", 0.05)
+    client = httpx.AsyncClient(transport=httpx.ASGITransport(create_app(service)), base_url="http://localhost")
+    assert asyncio.run(client.post("/recommend", content=stalling())).status_code == 408
 
 
 def test_a_token_guards_all_but_health(service):
