@@ -167,7 +167,9 @@ class ColumnChooser:
             problem, fix = f"lacks the {role} column {before!r} of the log's earlier parts", "Give parts that are alike"
         else:
             problem = f"does not say which column is the {role}"
-        raise table.refusal(problem, fix + ", and --sep if that should be several columns" * (len(table.names) == 1))
+        if len(table.names) == 1:
+            fix += ", and --sep if that should be several columns"
+        raise table.refusal(problem, fix)
 
     def _candidates(self, role: str, table: Table, chosen: Layout) -> list[int]:
         wanted, old, width = getattr(self.options, role, None), self.earlier.get(role, {}), len(table.names)

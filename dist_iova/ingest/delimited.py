@@ -1,6 +1,7 @@
 """Opens delimited text: CSV and its relatives, and lines of `user item item ...`.
 
-DuckDB is told the dialect, because its own guess can take rows for comments, for a title or for one quoted cell.
+DuckDB is told the dialect. Its sniffer takes `a|b` in a cell for columns, an apostrophe for a quote, and the rows
+between two stray quotes for one cell, and it knows neither `::` nor Hive's separator.
 """
 
 import csv
@@ -30,49 +31,59 @@ _ESCAPED = "quote = '', escape = '\\', strict_mode = false"  # Snowflake and MyS
 _UNQUOTE = (
     """if(starts_with({0}, '"') AND regexp_full_match({0}, '"([^"]|"")*"'), replace({0}[2:-2], '""', '"'), {0})"""
 )
+_UNESCAPE = r"if(starts_with({0}, ''''), regexp_replace({0}, {1}, '\1'), {0})"
 _WIDER_THAN_A_LOG = 6  # user, item, rating, time and one more
 _MOST_LINE_BYTES = 1 << 24
 
 
 def open_delimited(database: duckdb.DuckDBPyConnection, text: Text, chooser: ColumnChooser) -> Table:
-    options = chooser.settings
-    sep = (options.sep or "\t" * (options.format == "tsv") or _separator(text, chooser)).replace("\\t", "\t")
+    sep = _separator(text, chooser)
     rows = _sample(text, sep)
     width = _width(rows)[0]
     header = _header_row(text.name, rows, width, chooser)
-    first, *rest = (row for row in rows[header:] if len(row) == width)
+    rows = [row for row in rows[header:] if len(row) == width]
     columns = {f"c{place}": "VARCHAR" for place in range(width)}
-    read = f"read_csv({literal(text.path)}, {_STRICTLY}, sep = {literal(sep)}, columns = {columns}"
-    read += f", skip = {0 if header is None else header + 1}"
-    quoting = _quoting(database, text, read, sep)
+    skip = 0 if header is None else header + 1
+    arguments = f"{literal(text.path)}, {_STRICTLY}, sep = {literal(sep)}, columns = {columns}, skip = {skip}"
+    quoting = _quoting(database, text, arguments, sep)
 
-    cells = []
-    for place, cell in enumerate(columns):
-        cell = _UNQUOTE.format(cell) if quoting == _NO_QUOTES and b'"' in text.marks else cell
-        unquoted = [row[place] for row in (first, *rest) if row[place] and sep not in row[place]]
-        after_comma_space = place and unquoted and all(value.startswith(" ") for value in unquoted)
-        cell = f"trim({cell})" if options.trim or (options.trim is None and after_comma_space) else cell
-        bare = f"if(starts_with({cell}, ''''), regexp_replace({cell}, {literal(FORMULA_ESCAPE)}, '\\1'), {cell})"
-        cells.append(bare if b"'" in text.marks else cell)
+    def cleaned(cell: str, place: int) -> str:
+        if quoting == _NO_QUOTES and b'"' in text.marks:
+            cell = _UNQUOTE.format(cell)
+        trim = chooser.settings.trim
+        if trim or (trim is None and _follows_a_space(rows, place, sep)):
+            cell = f"trim({cell})"
+        return _UNESCAPE.format(cell, literal(FORMULA_ESCAPE)) if b"'" in text.marks else cell
 
     def clause(places: list[int]) -> str:
         """Files joined end to end repeat their header."""
-        repeated = " AND ".join(f"{cells[at]} = {cells[at].replace(f'c{at}', literal(first[at]))}" for at in places[:2])
-        return f"FROM {read}, {quoting})" + f" WHERE ({repeated}) IS NOT TRUE" * (header is not None)
+        read = f"FROM read_csv({arguments}, {quoting})"
+        repeats = [f"{cells[at]} = {cleaned(literal(rows[0][at]), at)}" for at in places[:2]]
+        return read if header is None else f"{read} WHERE ({' AND '.join(repeats)}) IS NOT TRUE"
 
-    decimal_comma = any(re.fullmatch(r"\s*-?\d+,\d\d?", cell) for row in rest for cell in row) and sep == ";"
-    return Table(text.name, first, cells, clause, header is not None, '"' in text.lines[-1], decimal_comma)
+    cells = [cleaned(cell, place) for place, cell in enumerate(columns)]
+    commas = sep == ";" and any(re.fullmatch(r"\s*-?\d+,\d\d?", cell) for cell in chain(*rows[1:]))
+    quoted = '"' in text.lines[-1]
+    return Table(text.name, rows[0], cells, clause, headed=header is not None, exact=quoted, decimal_comma=commas)
 
 
-def _quoting(database: duckdb.DuckDBPyConnection, text: Text, read: str, sep: str) -> str:
+def _follows_a_space(rows: list[list[str]], place: int, sep: str) -> bool:
+    """Whether a space follows every separator before a column, as in `a, b`."""
+    unquoted = [row[place] for row in rows if row[place] and sep not in row[place]]
+    return place > 0 and {cell[0] for cell in unquoted} == {" "}
+
+
+def _quoting(database: duckdb.DuckDBPyConnection, text: Text, arguments: str, sep: str) -> str:
     """Return the first way to quote under which the whole file parses. Between tabs, a quote is mostly a character."""
-    tabbed = sep in "\t\x01"
-    ways = [_NO_QUOTES] * tabbed + [_DOUBLED, _BACKSLASHED]
+    if sep in "\t\x01":
+        ways, doubtful = [_NO_QUOTES, _DOUBLED, _BACKSLASHED], text.marks - {b"'"}
+    else:
+        ways, doubtful = [_DOUBLED, _BACKSLASHED], text.marks - {b"'", b'"'}
     if text.marks & {b"\\,", b"\\\n"} and not any(f'{sep}"' in sep + line for line in text.lines):
         ways.append(_ESCAPED)
-    for way in ways if text.marks - {b"'"} - (set() if tabbed else {b'"'}) else ():
+    for way in ways if doubtful else ():
         with suppress(duckdb.InvalidInputException):
-            database.execute(f"SELECT count(*) FROM {read}, {way})").fetchall()
+            database.execute(f"SELECT count(*) FROM read_csv({arguments}, {way})").fetchall()
             return way
     return ways[0]
 
@@ -95,6 +106,8 @@ def _width(rows: list[list[str]]) -> tuple[int, int]:
 
 
 def _separator(text: Text, chooser: ColumnChooser) -> str:
+    if chooser.options.sep or chooser.options.format == "tsv":
+        return (chooser.options.sep or "\t").replace("\\t", "\t")
     for sep in chain(*_SEPARATORS):
         if len(names := text.lines[0].split(sep)) > 1 and chooser.recognises([name.strip('"\n') for name in names]):
             return sep
@@ -110,7 +123,7 @@ def _header_row(name: str, rows: list[list[str]], width: int, chooser: ColumnCho
     if chooser.options.header is False:
         return None
     whole = [number for number, row in enumerate(rows) if len(row) == width]
-    line = next((number for number in whole[:10] if chooser.recognises(rows[number])), None)
+    line = next((number for number in whole[:10] if chooser.recognises(rows[number]) or _names_ids(rows[number])), None)
     # One further down, after rows with numbers, is a repeated header or a coincidence.
     if line is None or any(re.search(r"\d", "".join(rows[number][1:])) for number in whole if number < line):
         # A spreadsheet pads its title lines with separators.
@@ -127,14 +140,20 @@ def _header_row(name: str, rows: list[list[str]], width: int, chooser: ColumnCho
     return line
 
 
+def _names_ids(row: list[str]) -> bool:
+    """Whether a row has a name such as `item_id`, which unlike `book` is never a value."""
+    return any(stem(row[at]).endswith("id") for at in usual("item", row))
+
+
 def _looks_like_header(first: list[str], rest: list[list[str]]) -> bool:
     """Whether a row holds no number, and has a usual name, or stands above numbers, or is alone in having no digits."""
     number = r"\s*[-+]?[\d.,]+\s*"
     if any(re.fullmatch(number, cell) for cell in first):
         return False
     kind = number if re.search(r"\d", "".join(first)) else r".*\d.*"
-    named = usual("user", first) or any(re.fullmatch("item|sku|.+id", stem(first[at])) for at in usual("item", first))
-    return bool(named) or any(
+    if usual("user", first) or _names_ids(first) or {"item", "sku"} & set(map(stem, first)):
+        return True
+    return any(
         name and any(cells) and all(re.fullmatch(kind, cell) for cell in cells if cell)
         for name, *cells in zip(first, *rest, strict=False)
     )
@@ -168,14 +187,15 @@ def _words(line: str) -> list[str]:
 def _holds_lists(name: str, header: list[str], lines: list[str], chooser: ColumnChooser) -> bool:
     """Whether lines of ids, each of another user, are too uneven to be a table. Where they could be either, it asks."""
     options, rows = chooser.options, list(filter(None, map(_words, lines)))
-    widths, chosen = set(map(len, rows)), enumerate((options.user, options.item))
-    separators = [{line.count(sep) for line in lines} for sep in "\t,;|:"]
-    if (
-        any((options.format, options.sep, chooser.required[2:], header[2:], max(widths, default=0) <= 2))
-        or any(column not in (None, place, str(place), *header[place : place + 1]) for place, column in chosen)
-        or any(len(counts) == 1 and min(counts) > 1 for counts in separators)
-    ):
+    widths = set(map(len, rows))
+    if options.format or options.sep or len(chooser.required) > 2 or len(header) > 2 or max(widths, default=0) <= 2:
         return False
+    for place, column in enumerate((options.user, options.item)):
+        if column not in (None, place, str(place), *header[place : place + 1]):
+            return False
+    for sep in "\t,;|:":
+        if len(counts := {line.count(sep) for line in lines}) == 1 and min(counts) > 1:
+            return False
     one_line_each = len({row[0] for row in rows}) == len(rows)
     ids = one_line_each and all(re.fullmatch(r"[\w-]*\d[\w-]*", cell) for row in rows for cell in row)
     wide = max(widths) >= _WIDER_THAN_A_LOG

@@ -16,7 +16,7 @@ from dist_iova.ingest.sorting import bucket_size
 from dist_iova.ingest.spellings import meant_ids
 from dist_iova.ingest.tables import describe, select_cells, visit_tables
 from dist_iova.ingest.text import NoEventsError
-from dist_iova.ingest.times import BAD_TIME, Clock, as_time, find_clock
+from dist_iova.ingest.times import BAD_TIME, Clock, find_clock, with_times
 from dist_iova.progress import showing
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ _OPTIONAL = {  # the columns that a role adds to `events`
     "rating": ["rating FLOAT"],
     "weight": ["weight FLOAT"],
     "event": ["event VARCHAR"],
-    "time": ["whole BIGINT", "billionths INTEGER", "dated BOOLEAN"],
+    "time": ["whole BIGINT", "billionths INTEGER", "form UTINYINT"],
 }
 _ENOUGH_ROWS, _FEW_IDS = 20, 10  # to tell ids from a category, such as ios and web
 
@@ -95,12 +95,9 @@ class Gatherer:
     def _typed(self, query: str, types: dict[str, str], decimal_comma: bool) -> str:
         """Return the query for the columns of `events`."""
         settings, required = self.chooser.settings, self.chooser.required
-        cells = {
-            role: values.as_id(
-                f"{role}_cell", types[role], role, settings.missing or [], integer=role in self._integers
-            )
-            for role in ("user", "item")
-        }
+        cells, missing = {}, settings.missing or []
+        for role in ("user", "item"):
+            cells[role] = values.as_id(f"{role}_cell", types[role], role, missing, integer=role in self._integers)
         for role in types.keys() & {"rating", "weight", "label", "quantity"}:
             cells[role] = values.as_number(
                 f"{role}_cell", types[role], role, required=role in required, decimal_comma=decimal_comma
@@ -109,8 +106,8 @@ class Gatherer:
         if "event" in types:
             columns.append(f"trim({values.as_text('event_cell', types['event'])}) AS event")
         if "time" in types:
-            cells["moment"] = as_time("time_cell", types["time"], settings.time_format)
-            columns += ["moment.whole", "moment.billionths", "moment.dated"]
+            query = with_times(query, types["time"], settings.time_format)
+            columns += ["whole", "billionths", "form"]
         if "rating" in types and settings.min_rating is not None:  # a float32 3.6 is below the float64 3.6
             precision = "FLOAT" if types["rating"] == "FLOAT" else "DOUBLE"
             enough = f"nullif(rating, 'NaN') >= '{settings.min_rating!r}'::{precision}"
@@ -175,9 +172,8 @@ class Gatherer:
     def _require_plausible(self, role: str, ids: pa.Array) -> None:
         """Stop where a column that was taken for its name alone is mostly empty, or looks like a category."""
         name, table = self.layout[role]["name"], self._first
-        asked = getattr(self.chooser.options, role) is not None or name == self.chooser.earlier.get(role, {}).get(
-            "name"
-        )
+        earlier = self.chooser.earlier.get(role, {})
+        asked = getattr(self.chooser.options, role) is not None or name == earlier.get("name")
         if asked or not name or not table or self.rows < _ENOUGH_ROWS:
             return
         (filled,) = self.database.sql(f"SELECT count(events.{role}) FROM events").fetchall()[0]

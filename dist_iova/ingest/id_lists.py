@@ -16,7 +16,7 @@ from dist_iova.ingest.columns import ColumnChooser, LogOptions, Table, named, us
 from dist_iova.ingest.delimited import FORMULA_ESCAPE
 from dist_iova.ingest.spellings import as_known
 from dist_iova.ingest.tables import connect, describe, select_cells, visit_tables
-from dist_iova.ingest.text import ENCODING_FIX, NoEventsError, Text
+from dist_iova.ingest.text import ENCODING_FIX, NoEventsError, Text, literal
 from dist_iova.ingest.values import as_id, as_text
 
 
@@ -39,7 +39,7 @@ def read_id_list(source: Any, role: str, column_name: str | None = None, known: 
             return None  # a table
         ids = list(_bare_ids(text, expected))
         headed = bool(ids) and ids[0] not in expected and bool(_id_columns(role, column_name, ids[:1]))
-        database.register("lines", pa.table({"id": pa.array(ids[headed:], pa.large_string())}))
+        database.register("lines", pa.table({"id": pa.array(ids[1:] if headed else ids, pa.large_string())}))
         return Table(text.name, [role], ["id"], lambda _: "FROM lines")
 
     def visit(table: Table, _: float) -> None:
@@ -106,20 +106,14 @@ def read_item_table(source: Any, options: LogOptions | None = None, column_name:
         else:
             place = (_id_columns("item", column_name, table.names if table.headed else []) or [0])[0]
         places = [place, *(at for at, name in enumerate(table.names) if at != place and _is_column(table, name))]
-        cells = database.sql(
-            f"SELECT {', '.join(f'{table.cells[at]} AS v{at}' for at in places)} {table.clause(places)}"
-        )
+        selected = ", ".join(f"{table.cells[at]} AS v{at}" for at in places)
+        cells = database.sql(f"SELECT {selected} {table.clause(places)}")
         kinds = list(map(str, cells.types))
         texts = [as_id(f"v{place}", kinds[0], "item", chooser.options.missing or [])]
         texts += [f"trim({as_text(f'v{at}', kind)})" for at, kind in zip(places[1:], kinds[1:], strict=True)]
         names = ["item", *(table.names[at].strip() if table.headed else f"column{at}" for at in places[1:])]
-        part = cells.project(", ".join(texts)).to_arrow_table().rename_columns(names)
-        for name, value in table.partition.items():
-            part = (
-                part
-                if name in names
-                else part.append_column(name, pa.repeat(pa.scalar(value, part[0].type), len(part)))
-            )
+        folders = {name: literal(value) for name, value in table.partition.items() if name not in names}
+        part = cells.project(", ".join([*texts, *folders.values()])).to_arrow_table().rename_columns([*names, *folders])
         parts.append(part.filter(part[0].is_valid()))
 
     with connect(describe(source)) as database:

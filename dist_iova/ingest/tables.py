@@ -3,7 +3,6 @@
 import csv
 import json
 import logging
-import lzma
 import os
 import re
 import sys
@@ -11,6 +10,8 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from json import JSONDecodeError
+from lzma import LZMAError
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,9 @@ log = logging.getLogger(__name__)
 MEMORY_LIMIT = "2GB"
 _MOST_THREADS = 8  # each needs a share of that memory
 _OTHER_ENDINGS = (".xlsx", ".xls", ".ods", ".tar", ".tgz", ".7z", ".avro", ".orc", ".feather", ".arrow", ".pkl")
+_READ_ERRORS = duckdb.Error, pa.ArrowException, OSError, EOFError, LZMAError, csv.Error, UnicodeError, JSONDecodeError
 _LISTS = pa.ListType | pa.LargeListType | pa.FixedSizeListType
+_JSON_START = r'\s*(\[\s*("|-?\d+\s*,)|(\[\s*)?\{\s*")'  # an array of ids, an array of objects, or an object
 _BY_COLUMN = r'\{"[^"]*":\{"\d+":'  # as pandas writes JSON, unless it is told otherwise
 _EXACT_DECIMAL = r'([^\\]":\s*)(\d{9,}\.\d{7,})'  # in JSON, a time with more digits than a float holds
 
@@ -66,23 +69,19 @@ def _explained(name: str) -> Iterator[None]:
         yield
     except duckdb.OutOfMemoryException:
         raise
-    except (
-        duckdb.Error,
-        pa.ArrowException,
-        OSError,
-        EOFError,
-        lzma.LZMAError,
-        csv.Error,
-        UnicodeError,
-        json.JSONDecodeError,
-    ) as error:
+    except _READ_ERRORS as error:
         cause = re.split(r"\n\s*(?:Possible |LINE \d|The search space|file = )", str(error))[0]
         cause = re.sub(r'^[\w ]+Error: | in file ".*?",', "", cause)  # the file may be a scratch copy
         cause = "; ".join(line.strip(" .")[:200] for line in cause.splitlines() if line.strip())
-        fix = " Check that it is whole and its rows are alike, or give --format or --sep."
-        fix += " For lines of a user and their items, give --format lists." * ("Number of Columns" in cause)
-        fix = "" if "; give " in cause else f" {ENCODING_FIX}" if re.search("(?i)unicode|utf-8", cause) else fix
-        raise InputError(f"{name} cannot be read: {cause}.{fix}") from None
+        if "; give " in cause:
+            fix = ""
+        elif re.search("(?i)unicode|utf-8", cause):
+            fix = ENCODING_FIX
+        else:
+            fix = "Check that it is whole and its rows are alike, or give --format or --sep."
+        if "Number of Columns" in cause:
+            fix += " For lines of a user and their items, give --format lists."
+        raise InputError(f"{name} cannot be read: {cause}. {fix}".rstrip()) from None
 
 
 def visit_tables(
@@ -102,21 +101,19 @@ def visit_tables(
     with delta_table(source) as delta:
         if delta is not None:
             with _explained(str(source)):
-                schema = pa.schema(delta.schema().to_arrow())
-                table = _open_arrow(
-                    database, str(source), schema, lambda tops: delta.scan([schema.names[at] for at in tops])
-                )
-                return visit(table, 1)
+                return visit(_open_delta(database, str(source), delta), 1)
     widths: dict[int, str] = {}
     with listed(source) as files, tempfile.TemporaryDirectory(prefix="dist-iova-") as scratch:
         for entry in files:
             with here(entry) as members:
                 parts = len(files) * len(members)
+                harmless = [NoEventsError] if parts > 1 else []
                 for name, path, partition in members:
-                    with _explained(name), suppress(*[NoEventsError] * (parts > 1)):
+                    with _explained(name), suppress(*harmless):
                         table = _open_file(database, Path(str(path)), name, chooser, Path(scratch, "text"), open_lines)
-                        # Or a data set's tables of users and of titles would pass for more events.
-                        if not table.headed and len(widths := {len(table.names): name} | widths) > 1:
+                        if not table.headed:
+                            widths.setdefault(len(table.names), name)
+                        if len(widths) > 1:  # or a data set's tables of users and titles would pass for more events
                             found = " and ".join(f"{file} has {count}" for count, file in widths.items())
                             raise InputError(f"{found} columns, and neither has a header. Give the files of one log.")
                         visit(replace(table, partition=partition), 1 / parts)
@@ -171,9 +168,7 @@ def _open_file(
     if not format and kind in _OTHER_ENDINGS:
         raise InputError(f"{name} is a {kind} file, which is not read. Give it as CSV, JSON lines or Parquet.")
     text = open_text(path, name, start, chooser.options.encoding, copy)
-    as_json = kind in (".json", ".jsonl", ".ndjson") or re.match(
-        r'\s*(\[\s*("|-?\d+\s*,)|(\[\s*)?\{\s*")', "".join(text.lines)
-    )
+    as_json = kind in (".json", ".jsonl", ".ndjson") or re.match(_JSON_START, "".join(text.lines))
     if format in ("json", "jsonl") or (not format and as_json):
         return _open_json(database, text)
     return open_lines(text, chooser) or open_delimited(database, text, chooser)
@@ -189,7 +184,8 @@ def _nested(name: str, schema: Any, subquery: Callable[[list[int]], str], *, unt
     names, cells = [], []
     for title, kind, cell, (before, after), top in columns:  # which grows, so that no column's position changes
         if isinstance(kind, _LISTS):
-            before, after = f"{before}list_transform({cell}{'::JSON[]' * untyped}, lambda one: ", f"){after}"
+            entries = f"{cell}::JSON[]" if untyped else cell
+            before, after = f"{before}list_transform({entries}, lambda one: ", f"){after}"
             cell, kind = "one", kind.value_type
         fields = list(kind) if isinstance(kind, pa.StructType) else []
         for place, field in enumerate(fields, 1):
@@ -209,8 +205,8 @@ def _open_json(database: Database, text: Text) -> Table:
     head = "".join(text.lines)
     if re.match(_BY_COLUMN, head) and "\n" not in head.rstrip():
         columns = json.loads(text.path.read_text(encoding="utf-8"))
-        cells = {key: pa.array(map(json.dumps, column.values()), pa.json_()) for key, column in columns.items()}
-        return _open_arrow(database, text.name, (table := pa.table(cells)).schema, table.select)
+        table = pa.table({key: pa.array(map(json.dumps, cells.values()), pa.json_()) for key, cells in columns.items()})
+        return _open_arrow(database, text.name, table.schema, table.select)
     form = "array" if head.lstrip().startswith("[") else "unstructured"
     file = f"{literal(text.path)}, format = '{form}', compression = 'uncompressed', hive_partitioning = false"
     if re.fullmatch(r"\s*\[\s*\]\s*", head):
@@ -219,9 +215,9 @@ def _open_json(database: Database, text: Text) -> Table:
     kind = database.sql(f"{sample} LIMIT 0").to_arrow_table().schema[0].type
     if not isinstance(kind, pa.StructType):
         return Table(text.name, ["value"], ["json"], lambda _: f"FROM read_json_objects({file})")
-    record = (
-        f"""regexp_replace(json, '{_EXACT_DECIMAL}', '\\1"\\2"', 'g')""" if re.search(_EXACT_DECIMAL, head) else "json"
-    )
+    record = "json"
+    if re.search(_EXACT_DECIMAL, head):
+        record = rf"""regexp_replace(json, '{_EXACT_DECIMAL}', '\1"\2"', 'g')"""
 
     def subquery(tops: list[int]) -> str:
         found = f"json_extract({record}, [{', '.join(_pointer(kind[top].name) for top in tops)}])"
@@ -241,6 +237,11 @@ def _open_arrow(database: Database, name: str, schema: pa.Schema, take: Callable
         return f"given AS given({', '.join(f'c{top}' for top in tops)})"
 
     return _nested(name, schema, subquery)
+
+
+def _open_delta(database: Database, name: str, delta: Any) -> Table:
+    schema = pa.schema(delta.schema().to_arrow())
+    return _open_arrow(database, name, schema, lambda tops: delta.scan([schema.names[at] for at in tops]))
 
 
 def _open_frame(database: Database, given: Any, chooser: ColumnChooser) -> Table:

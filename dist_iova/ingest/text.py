@@ -49,18 +49,25 @@ def _marks(path: Path) -> set[bytes]:
         return {mark for block in blocks for mark in _MARKS if all(byte in block for byte in mark) and mark in block}
 
 
+def _copy_plainly(path: Path, codec: str | None, encoding: str, copy: Path) -> None:
+    """Write UTF-8 with one kind of line ending, and with no byte-order marks or lines of spaces."""
+    with (
+        lzma.LZMAFile(path) if codec == "xz" else pa.input_stream(path, codec) as stream,
+        io.TextIOWrapper(stream, encoding) as text,
+        copy.open("w", encoding="utf-8") as out,
+    ):
+        while block := text.read(_BLOCK) + text.readline(_BLOCK):
+            lines = f"\n{block}".replace("\n\ufeff", "\n")
+            out.write(re.sub(r"\n +(?=\n|$)", "\n", lines)[1:])
+
+
 def open_text(path: Path, name: str, start: bytes, encoding: str, copy: Path) -> Text:
-    """Open a file whose first bytes are `start`. A copy has one kind of line ending and no byte-order marks."""
+    """Open a file whose first bytes are `start`."""
     codec = next((codec for codec, magic in _CODECS.items() if re.match(magic, start)), None)
     try:
-        if codec or encoding != "utf-8" or (marks := _marks(path)) & _UNTIDY or start.startswith(b" "):
-            with (
-                lzma.LZMAFile(path) if codec == "xz" else pa.input_stream(path, codec) as stream,
-                io.TextIOWrapper(stream, encoding) as text,
-                copy.open("w", encoding="utf-8") as out,
-            ):
-                while block := text.read(_BLOCK) + text.readline(_BLOCK):
-                    out.write(re.sub(r"\n +(?=\n|$)", "\n", f"\n{block}".replace("\n\ufeff", "\n"))[1:])
+        marks = None if codec or encoding != "utf-8" or start.startswith(b" ") else _marks(path)
+        if marks is None or marks & _UNTIDY:
+            _copy_plainly(path, codec, encoding, copy)
             path, marks = copy, _marks(copy)
         with path.open(encoding="utf-8") as file:
             lines = list(islice(iter(lambda: file.readline(_BLOCK), ""), _SAMPLE_LINES))

@@ -1,18 +1,26 @@
-"""Reads times of any form, and brings a log's times to Unix nanoseconds."""
+"""Reads times of any form, and brings a log's times to Unix nanoseconds.
+
+A number's unit is known only once the whole log is read, so a time is first held in three columns: its `form`, a
+`whole` number, which for a date counts nanoseconds, and the `billionths` of a number's fraction.
+"""
 
 from itertools import pairwise
 from typing import NamedTuple
 
-import duckdb
+from duckdb import DuckDBPyConnection as Database
 
 from dist_iova.errors import InputError
 from dist_iova.ingest.text import literal
-from dist_iova.ingest.values import BLANK, EXACT_BELOW, NARROW, SIGNED, as_text, refusal
+from dist_iova.ingest.values import BLANK, EXACT_BELOW, SIGNED, as_text, narrow, refusal
 
 BAD_TIME = "it has the time "
-# Those that can mean only one day. 01/02/2024 cannot.
+_FIX = "--time-format, such as %d/%m/%Y"
+_NUMBER, _DATE, _DAY_FIRST, _MONTH_FIRST = range(4)  # the forms. 01/05/2024 is day first until the log shows otherwise
+_MOST_NANOSECONDS = 92 * 10**17  # the year 2261
+_HOURS = "", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p"
 _DAYS = "%d.%m.%Y", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y", "%b %d %Y", "%Y-%m-%d", "%Y/%m/%d"
-_IN_UTC = [day + clock for day in _DAYS for clock in ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")]
+_SLASHED = [day + hours for hours in _HOURS for day in ("%d/%m/%Y", "%m/%d/%Y")]
+_IN_UTC = [day + hours for day in _DAYS for hours in _HOURS]
 _IN_UTC += ["%a, %d %b %Y %H:%M:%S GMT", "%Y%m%dT%H%M%S", "%Y%m%dT%H%M%SZ"]
 # Parsed apart, because DuckDB carries one row's offset over to a later row that has none.
 _WITH_OFFSET = ["%a, %d %b %Y %H:%M:%S %z", "%d/%b/%Y:%H:%M:%S %z", "%Y%m%dT%H%M%S%z"]
@@ -21,7 +29,6 @@ _ZONES = {"Z": "Z", "BST": "+01", "CEST": "+02", "EEST": "+03", "EDT": "-04", "C
 _COMPACT = """CASE WHEN whole BETWEEN 19000101 AND 21001231 THEN try_strptime(whole::VARCHAR, '%Y%m%d')
                    WHEN whole BETWEEN 19000101000000 AND 21001231235959
                    THEN try_strptime(whole::VARCHAR, '%Y%m%d%H%M%S') END"""
-_MOST_NANOSECONDS = 92 * 10**17  # the year 2261
 
 
 class Clock(NamedTuple):
@@ -31,66 +38,101 @@ class Clock(NamedTuple):
     dated: bool  # false for a counter, such as 1, 2, 3
 
 
-def _moment(whole: str, fraction: str = "0", *, dated: bool = False) -> str:
-    """A time is a whole number and a fraction, because no one type holds every kind exactly. Dates count seconds."""
-    return f"{{'whole': ({whole})::BIGINT, 'billionths': (({fraction}) * 1000000000)::INTEGER, 'dated': {dated}}}"
-
-
-def _from_stamp(stamp: str, *, nanoseconds: bool) -> str:
-    ticks, second = (f"epoch_ns({stamp})", 10**9) if nanoseconds else (f"epoch_us({stamp})", 10**6)
-    rest = f"(({ticks} % {second}) + {second}) % {second}"
-    return _moment(f"({ticks} - {rest}) // {second}", f"({rest}) / {second}", dated=True)
-
-
-def as_time(cell: str, kind: str, pattern: str | None) -> str:
-    """Return SQL for a struct of `whole`, `billionths` and `dated`. What is no time raises BAD_TIME."""
+def with_times(query: str, kind: str, pattern: str | None) -> str:
+    """Return a query that has a `time_cell`, with its three columns. What is no time raises BAD_TIME."""
     if kind == "DATE" or kind.startswith("TIMESTAMP"):
-        return _from_stamp(cell, nanoseconds=kind.endswith("_NS"))
+        return f"SELECT *, {_nanoseconds('time_cell')} AS whole, 0 AS billionths, {_DATE} AS form FROM ({query})"
     if kind in SIGNED and not pattern:
-        return _moment(cell)
+        return f"SELECT *, time_cell AS whole, 0 AS billionths, {_NUMBER} AS form FROM ({query})"
     if kind in EXACT_BELOW:
-        return f"CASE WHEN abs({cell}) < 2 ** 63 THEN {_moment(f'floor({cell})', f'{cell} - floor({cell})')} END"
-    text = as_text(cell, kind)
-    tidy, fix = NARROW.format(text), "--time-format, such as %d/%m/%Y"
-    parsed = f"try_strptime({tidy}, {literal(pattern or '%Y')})"
-    formatted = f"WHEN {parsed} IS NOT NULL THEN {_from_stamp(parsed, nanoseconds='%n' in (pattern or ''))}"
-    exact = f"try_cast({tidy} AS DECIMAL(27, 9))"
-    respelt = rf"replace(regexp_replace({tidy}, ' ([-+]\d\d(:?\d\d)?)( [A-Z]+)?$', '\1'), ',', '.')"
+        return f"""SELECT *, try_cast(floor(time_cell) AS BIGINT) AS whole, {_NUMBER} AS form,
+                          try_cast((time_cell - floor(time_cell)) * 1e9 AS INTEGER) AS billionths FROM ({query})"""
+    return _with_text_times(f"SELECT *, {as_text('time_cell', kind)} AS written FROM ({query})", pattern)
+
+
+def _with_text_times(query: str, pattern: str | None) -> str:
+    """Each step parses only the rows that the earlier ones left. Digits are cut at the point, to stay exact."""
+    asked = _nanoseconds(f"try_strptime({narrow('written')}, {literal(pattern)})") if pattern else "NULL::BIGINT"
+    usual = _IN_UTC if pattern else _SLASHED + _IN_UTC
+    worded = f"coalesce(try_strptime(rest, {usual}), try_strptime(rest, {_WITH_OFFSET})::TIMESTAMP)"
+    other = "try_cast(rest AS DOUBLE)"  # such as 1.7e9
+    problem = "does not fit --time-format" if pattern else "is not a number or a date that can mean only one day"
+    wrong = refusal("time", "written", f"which {problem}; give {_FIX}")
+    return rf"""
+        WITH formats AS (SELECT *, {asked} AS asked FROM ({query})),
+        numbers AS (SELECT *, CASE WHEN asked IS NOT NULL THEN NULL
+            WHEN NOT contains(written, '.') THEN try_cast(written AS BIGINT)
+            WHEN regexp_full_match(written, '\d+\.\d*') THEN try_cast(split_part(written, '.', 1) AS BIGINT)
+            END AS digits FROM formats),
+        others AS (SELECT *, if(digits IS NULL AND asked IS NULL, {narrow("written")}, NULL) AS rest FROM numbers),
+        stamps AS (SELECT *, coalesce(asked, {_iso("rest")}) AS stamp FROM others),
+        words AS (SELECT *, if(stamp IS NULL AND rest IS NOT NULL, {worded}, NULL) AS worded FROM stamps)
+        SELECT *,
+            coalesce(digits, stamp, CASE WHEN year(worded) >= 1000 THEN {_nanoseconds("worded")}
+                WHEN NOT {BLANK.format("rest")} THEN coalesce(try(floor({other})::BIGINT), {wrong}) END) AS whole,
+            CASE WHEN stamp IS NOT NULL OR NOT contains(written, '.') THEN 0
+                 WHEN digits IS NOT NULL THEN rpad(split_part(written, '.', 2), 9, '0')::INTEGER
+                 ELSE try_cast(({other} - floor({other})) * 1e9 AS INTEGER) END AS billionths,
+            CASE WHEN stamp IS NULL AND worded IS NULL THEN {_NUMBER}
+                 WHEN worded IS NULL OR NOT regexp_matches(rest, '^\d\d?/\d') THEN {_DATE}
+                 WHEN split_part(rest, '/', 2)::INTEGER > 12 THEN {_MONTH_FIRST} ELSE {_DAY_FIRST} END AS form
+        FROM words"""
+
+
+def _iso(text: str) -> str:
+    """Return SQL for the nanoseconds of an ISO date, or NULL. One that DuckDB reads as it is written costs least."""
+    respelt = rf"replace(regexp_replace({text}, ' ([-+]\d\d(:?\d\d)?)( [A-Z]+)?$', '\1'), ',', '.')"
     for zone, offset in _ZONES.items():
         respelt = f"replace({respelt}, ' {zone}', '{offset}')"
-    as_given = f"CASE WHEN NOT contains({text}, ' BST') THEN try_cast({text} AS TIMESTAMPTZ) END"
-    iso = f"coalesce({as_given}, try_cast({respelt} AS TIMESTAMPTZ))"
-    fraction = rf"('0.' || regexp_extract({text}, ':\d\d[.,](\d+)', 1))::DOUBLE"  # the cast keeps microseconds only
-    worded = f"coalesce(try_strptime({tidy}, {_IN_UTC}), try_strptime({tidy}, {_WITH_OFFSET})::TIMESTAMP)"
-    problem = "does not fit --time-format" if pattern else "is not a number or a date that can mean only one day"
-    return rf"""CASE {formatted if pattern else ""}
-        WHEN NOT contains({text}, '.') AND try_cast({text} AS BIGINT) IS NOT NULL THEN {_moment(text)}
-        WHEN regexp_matches({text}, '^\s*\d{{4}}[-/]\d\d?[-/]') AND {iso} IS NOT NULL
-            THEN {_moment(f"floor(epoch({iso}))", fraction, dated=True)}
-        WHEN {BLANK.format(text)} THEN NULL
-        WHEN {exact} IS NOT NULL THEN {_moment(f"floor({exact})", f"{exact} - floor({exact})")}
-        WHEN year({worded}) >= 1000 THEN {_moment(f"epoch({worded})", dated=True)}
-        ELSE {refusal("time", text, f"which {problem}; give {fix}")} END"""
+    return rf"""CASE WHEN regexp_matches({text}, '^\d{{4}}[-/]') THEN coalesce(
+        CASE WHEN NOT contains({text}, ' BST') THEN epoch_ns(try_cast({text} AS TIMESTAMPTZ_NS)) END,
+        epoch_ns(try_cast({respelt} AS TIMESTAMPTZ_NS)),
+        {_nanoseconds(f"try_cast({text} AS TIMESTAMPTZ)")}) END"""
 
 
-def find_clock(database: duckdb.DuckDBPyConnection, name: str) -> Clock:
+def _nanoseconds(stamp: str) -> str:
+    """A date that they cannot count, such as 9999-12-31, is the first or the last one that they can."""
+    return f"coalesce(try(epoch_ns({stamp})), sign(epoch({stamp})) * {_MOST_NANOSECONDS})"
+
+
+def find_clock(database: Database, name: str) -> Clock:
     """Work out the unit of the times in `events`. Two units, which would be put in the wrong order, are refused."""
+    forms = {form for (form,) in database.sql("SELECT DISTINCT form FROM events WHERE whole IS NOT NULL").fetchall()}
+    if forms & {_DAY_FIRST, _MONTH_FIRST}:
+        _settle_day_and_month(database, name, month_first=_MONTH_FIRST in forms)
     sizes = database.sql(f"""
-        SELECT floor(log10(greatest(whole, 1))), dated, count({_COMPACT}) = count(*), min(whole), max(whole)
-        FROM events WHERE whole IS NOT NULL GROUP BY 1, 2 ORDER BY 1""").fetchall()
-    numbers = [(digits, compact, least) for digits, dated, compact, least, _ in sizes if not dated]
-    whole, largest = "whole", max((most for _, dated, *_, most in sizes if not dated), default=0)
-    unit = next((unit for unit in (10**9, 10**6, 10**3) if largest * unit < _MOST_NANOSECONDS), 1)
-    dated = len(numbers) < len(sizes) or largest * unit >= 10**17
-    if numbers and all(compact for _, compact, _ in numbers) and len(numbers) == len(sizes):  # such as 20240501
-        whole, unit, dated = f"epoch({_COMPACT})::BIGINT", 10**9, True
-    elif len(numbers) < len(sizes) and (odd := [time for digits, _, time in numbers if digits not in (8, 9)]):
+        SELECT floor(log10(greatest(whole, 1))), count({_COMPACT}) = count(*), min(whole), max(whole)
+        FROM events WHERE form = {_NUMBER} AND whole IS NOT NULL GROUP BY 1 ORDER BY 1""").fetchall()
+    dated = bool(forms - {_NUMBER})
+    if dated and (odd := [least for digits, _, least, _ in sizes if digits not in (8, 9)]):
         raise InputError(f"{name} has both dates and the time {odd[0]}. Give all times in one form.")
-    for (fewer, compact, early), (more, _, late) in pairwise(numbers if whole == "whole" else []):
-        if (compact and more > 7) or (fewer >= 8 and more - fewer >= 3):
-            raise InputError(f"{name} has the times {early} and {late}. Give all times in one unit.")
-    limit = _MOST_NANOSECONDS // unit
-    clipped = f"CASE WHEN {whole} > {limit} THEN {limit} WHEN {whole} < -{limit} THEN -{limit} ELSE {whole} END"
-    nanoseconds = f"{clipped} * {unit} + billionths // {10**9 // unit}"
+    if sizes and all(compact for _, compact, _, _ in sizes):  # such as 20240501
+        number, dated = f"epoch_ns({_COMPACT})", True
+    else:
+        for (fewer, compact, early, _), (more, _, late, _) in pairwise(sizes):
+            if (compact and more > 7) or (fewer >= 8 and more - fewer >= 3):
+                raise InputError(f"{name} has the times {early} and {late}. Give all times in one unit.")
+        largest = max((most for *_, most in sizes), default=0)
+        unit = next((unit for unit in (10**9, 10**6, 10**3) if largest * unit < _MOST_NANOSECONDS), 1)
+        number = f"{_clipped(_MOST_NANOSECONDS // unit)} * {unit} + billionths // {10**9 // unit}"
+        dated = dated or largest * unit >= 10**17
+    nanoseconds = f"CASE WHEN form = {_NUMBER} THEN {number} ELSE {_clipped(_MOST_NANOSECONDS)} END"
     first, last = database.sql(f"SELECT min({nanoseconds}), max({nanoseconds}) FROM events").fetchall()[0]
     return Clock(nanoseconds, first or 0, last or 0, dated)
+
+
+def _clipped(limit: int) -> str:
+    return f"CASE WHEN whole > {limit} THEN {limit} WHEN whole < -{limit} THEN -{limit} ELSE whole END"
+
+
+def _settle_day_and_month(database: Database, name: str, *, month_first: bool) -> None:
+    """Read every date such as 01/05/2024 in the order that one such as 13/05/2024 or 05/13/2024 shows."""
+    stamp, rows = "make_timestamp_ns(whole)", f"WHERE form = {_DAY_FIRST} AND abs(whole) < {_MOST_NANOSECONDS}"
+    (example,) = database.sql(f"SELECT max(strftime({stamp}, '%d/%m/%Y')) FROM events {rows}").fetchall()[0]
+    day_first = example is not None and int(example[:2]) > 12
+    if day_first == month_first:
+        problem = "and others that begin with the month" if day_first else "which could mean two days"
+        raise InputError(f"{name} has the date {example}, {problem}. Give {_FIX}.")
+    if month_first:
+        swapped = f"strptime(strftime({stamp}, '%d %m %Y %H %M %S'), '%m %d %Y %H %M %S')"
+        database.execute(f"UPDATE events SET whole = epoch_ns({swapped}) {rows}")

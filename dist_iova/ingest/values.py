@@ -9,8 +9,6 @@ NOT_INTEGER = "an id is not an integer: "
 BLANK = (
     r"({0} IS NULL OR upper(trim({0})) IN ('', '-', 'NA', 'N/A', '#N/A', 'NULL', 'NONE', 'NAN', 'NAT', '\N', '\\N'))"
 )
-_FULL_WIDTH = "".join(map(chr, range(0xFF0B, 0xFF1B)))  # signs, points and digits, as East Asian keyboards type them
-NARROW = f"trim(translate({{0}}, '{_FULL_WIDTH}\N{MINUS SIGN}\N{NO-BREAK SPACE}', '+,-./0123456789:- '))"
 _NO_IDS = "", r"\N", r"\\N"  # as Hive, MySQL, PostgreSQL and Snowflake write a null
 
 
@@ -21,6 +19,12 @@ def refusal(what: str, cell: str, fix: str) -> str:
 
 def as_text(cell: str, kind: str) -> str:
     return f"({cell} ->> '$')" if kind == "JSON" else f"{cell}::VARCHAR"
+
+
+def narrow(text: str) -> str:
+    """Return SQL for trimmed text, with ASCII for the signs, points and digits that East Asian keyboards type."""
+    wide = "".join(map(chr, range(0xFF0B, 0xFF1B))) + "\N{MINUS SIGN}\N{NO-BREAK SPACE}"
+    return f"trim(if(strlen({text}) = length({text}), {text}, translate({text}, '{wide}', '+,-./0123456789:- ')))"
 
 
 def as_id(cell: str, kind: str, role: str, missing: list[str], *, integer: bool = False) -> str:
@@ -49,7 +53,8 @@ def as_id(cell: str, kind: str, role: str, missing: list[str], *, integer: bool 
     present = " AND ".join(f"{text} != {literal(marker)}" for marker in (*_NO_IDS, *missing))
     if integer:
         number = f"try_cast({text} AS BIGINT)"
-        plain = f"{number}::VARCHAR = {text}" + f" AND {present}" * bool(missing)
+        plain = f"{number}::VARCHAR = {text}"
+        plain = f"{plain} AND {present}" if missing else plain
         return f"CASE WHEN {plain} THEN {number} WHEN {present} THEN error('{NOT_INTEGER}{role}') END"
     too_long = f"""error('one of its {role} ids has ' || strlen({text}) || ' bytes, and the limit is {MOST_ID_BYTES:,}'
                          || '; give shorter ids, or check --{role}')"""
@@ -63,12 +68,12 @@ def as_number(cell: str, kind: str, role: str, *, required: bool, decimal_comma:
     text = as_text(cell, kind)
     if decimal_comma:
         text = rf"if(regexp_full_match({text}, '-?[1-9]\d?\d?(\.\d{{3}})+(,\d+)?'), replace({text}, '.', ''), {text})"
-    narrow = rf"regexp_replace({NARROW.format(text)}, ' (\d{{3}})', '\1', 'g')"
+    tidy = rf"regexp_replace({narrow(text)}, ' (\d{{3}})', '\1', 'g')"
     wrong = refusal(role, text, f"which is not a number; give a number or --{role}")
     # One or two digits after a comma can only be decimals. Three could be thousands, and are refused.
     return rf"""coalesce(
         try_cast({text} AS DOUBLE),
         CASE WHEN {BLANK.format(text)} THEN NULL
-             WHEN regexp_full_match({narrow}, '[-+]?\d+(\.\d*|,\d\d?)?') THEN replace({narrow}, ',', '.')::DOUBLE
-             WHEN lower({narrow}) IN ('true', 'false', 'yes', 'no') THEN {narrow}::BOOLEAN::DOUBLE
+             WHEN regexp_full_match({tidy}, '[-+]?\d+(\.\d*|,\d\d?)?') THEN replace({tidy}, ',', '.')::DOUBLE
+             WHEN lower({tidy}) IN ('true', 'false', 'yes', 'no') THEN {tidy}::BOOLEAN::DOUBLE
              ELSE {wrong if required else "NULL"} END)"""

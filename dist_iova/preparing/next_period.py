@@ -118,7 +118,7 @@ def _require_users(users: int, least: int, period: str) -> None:
 
 
 def _told(users: int, widened: bool) -> str:
-    return f"{users:,} returning users" + ", after widening a period that had too few" * widened
+    return f"{users:,} returning users" + (", after widening a period that had too few" if widened else "")
 
 
 def _spelt(time: float, dated: bool) -> str:

@@ -152,7 +152,7 @@ def _periods(log: Log, options: PrepareOptions, tested: bool, before: Store | No
         )
     except UnfitTimesError as error:
         if options.split != "auto":
-            fix = "Give another --window, or --split per-user" + ", or leave out --continues" * bool(earlier)
+            fix = "Give another --window, or --split per-user" + (", or leave out --continues" if earlier else "")
             raise InputError(f"The log cannot be split next-period: {error}. {fix}.") from None
         logger.warning("The split is per-user, and not by time, because %s.", error)
         return None

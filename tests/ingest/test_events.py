@@ -219,12 +219,26 @@ def test_a_time_of_any_form_is_found_and_gives_unix_nanoseconds(time):
     assert (events.dated, events.time_range, list(rows.time)) == (True, (MAY * 10**9,) * 2, [MAY * 10**9])
 
 
+@pytest.mark.parametrize("form", ["%d/%m/%Y %H:%M", "%-m/%-d/%Y %-I:%M %p"])
+def test_one_date_shows_whether_the_day_or_the_month_comes_first_in_all_parts(form):
+    days = [datetime(2024, month, day, 21, 30, tzinfo=UTC) for month, day in ((5, 1), (5, 13), (6, 2), (7, 7))]
+    parts = [log_with(date=[f"{day:{form}}" for day in some]) for some in (days[:1], days[1:])]
+    assert sorted(read(parts)[1].time // 10**9) == [day.timestamp() for day in days]
+
+
+def test_a_date_that_nanoseconds_cannot_count_is_the_first_or_the_last():
+    rows = read(log_with(time=["0001-01-01T00:00:00Z", "9999-12-31", "31 Dec 9999", "1.7e9", "1700000000.5"]))[1]
+    assert list(rows.time // 10**8) == [-92 * 10**9, 92 * 10**9, 92 * 10**9, 17 * 10**9, 17 * 10**9 + 5]
+
+
 def test_a_counter_is_a_time_with_no_date_and_a_row_with_none_is_earliest():
     events, rows = read(log_with(time=[3, None, 2]))
     assert (events.timed, events.dated, list(rows.time // 10**9)) == (True, False, [3, 2, 2])
 
 
-@pytest.mark.parametrize("times", [["01/02/2024", "x"], [20240501, MAY], [MAY, MAY * 1000]])
+@pytest.mark.parametrize(
+    "times", [["01/02/2024"] * 2, ["13/05/2024", "05/13/2024"], ["x", "1"], [20240501, MAY], [MAY, MAY * 1000]]
+)
 def test_times_that_cannot_be_ordered_are_refused_only_if_they_were_asked_for(times, caplog):
     events, rows = read(log_with(time=times))
     assert (events.timed, "time" in events.layout, len(rows), "without times" in caplog.text) == (False, False, 2, True)

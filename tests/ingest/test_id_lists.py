@@ -4,6 +4,7 @@ import gzip
 
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from dist_iova import InputError
@@ -73,5 +74,10 @@ def test_a_table_of_items_keeps_its_other_columns(tmp_path):
     assert read_item_table(headed).to_pylist() == rows
     bare = saved(tmp_path, "1::Léon: a film::Drama\n2::Up::Comedy\n".encode("latin-1"), "movies.dat")
     assert read_item_table(bare, LogOptions(encoding="latin-1"))["column1"].to_pylist() == ["Léon: a film", "Up"]
+    grouped = saved(tmp_path, "Details,,Values\nitem_id,title,price\nA1,Tea,3\n")
+    assert read_item_table(grouped).to_pylist() == [{"item": "A1", "title": "Tea", "price": "3"}]
+    parts = pa.table({"item": ["A1"], "shelf": ["top"]})
+    pq.write_to_dataset(parts, tmp_path / "parts", ["shelf"])
+    assert read_item_table(tmp_path / "parts").to_pylist() == parts.to_pylist()
     frame = pd.DataFrame({"price": [1.5], "code": [7.0]})
     assert read_item_table(frame, column_name="code").to_pylist() == [{"item": "7", "price": "1.5"}]

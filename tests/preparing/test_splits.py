@@ -177,6 +177,8 @@ def test_a_time_format_settles_the_day_and_a_row_with_no_time_is_counted(tmp_pat
     days = timed(["02/01/2024", "01/02/2024", "03/02/2024"])
     assert in_order(days, tmp_path / "a", time_format="%d/%m/%Y") == [{"c"}, {"a"}, {"b"}]
     assert in_order(days, tmp_path / "b", time_format="%m/%d/%Y") == [{"a"}, {"c"}, {"b"}]
+    with pytest.raises(dist_iova.InputError, match="does not fit --time-format"):
+        in_order(timed(["02/01/2024", "01/13/2024", "03/02/2024"]), tmp_path / "d", time_format="%d/%m/%Y")
     summary = dist_iova.prepare(timed([1.0, float("nan"), None]), tmp_path / "c", split="temporal").summary
     assert (summary.interactions, summary.dropped["no_time"]) == (20, 40)
 
