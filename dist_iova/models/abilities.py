@@ -53,7 +53,7 @@ class FitsBlend(Protocol):
     def fit_blend(self, batches: Iterable[tuple[Rows, Rows]], seed: int) -> dict[str, Tensor]:
         """Return weights, by name, fitted to histories and the events that followed them in the validation period.
 
-        It is called once, with the best weights, if the model `reads_events`. Until then it is validated without them.
+        On a next-period split it is called after the last epoch. Until then, histories come without their events.
         """
 
 

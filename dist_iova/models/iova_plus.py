@@ -4,7 +4,7 @@ The autoencoder learns broad tastes. The regression learns what a few hundred la
 that a sequel follows its original. Both estimate the probability of an event, so they mix without rescaling. Where
 histories are short the autoencoder's probabilities are small and flat, and their square root mixes better.
 
-On a next-period split that mixture only chooses the best epoch. The lists come from the blend in `temporal/`.
+On a next-period split that mixture only shows how training goes, and the lists come from the blend in `temporal/`.
 """
 
 from collections.abc import Iterable
@@ -120,7 +120,8 @@ class IovaPlus(Iova):
         return self.temporal is not None
 
     def tuned_setting(self) -> TunedSetting | None:
-        return TunedSetting("share", self.share, _SHARES) if self.settings.share == "auto" else None
+        tuned = self.settings.share == "auto" and not self.temporal
+        return TunedSetting("share", self.share, _SHARES) if tuned else None
 
     def scratch_values(self, rows: int) -> int:
         items, events = self.catalogue.items, self.catalogue.events

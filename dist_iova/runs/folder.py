@@ -263,8 +263,7 @@ class RunFolder:
         return self
 
     def best_record(self) -> dict[str, float]:
-        """Return the best epoch's metrics, with the validation scores of the weights as they were finished."""
-        return self.metrics()[self.best_epoch - 1] | self.weights.notes.validation
+        return self.metrics()[self.best_epoch - 1]
 
     def chosen_settings(self) -> dict[str, float]:
         """What validation made of the model's `auto` settings."""

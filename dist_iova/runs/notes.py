@@ -9,7 +9,6 @@ _ALIASED = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
 class WeightsNotes(Record):
     epoch: int
-    validation: dict[str, float] = {}  # noqa: RUF012  # with the blend, which is fitted after the last epoch
 
 
 class TrainState(BaseModel):

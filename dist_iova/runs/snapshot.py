@@ -81,7 +81,7 @@ class Snapshot[Notes: Record]:
     @staticmethod
     def begun_in(folder: Location) -> list[Location]:
         """Oldest first. Whatever else is in the folder is the user's."""
-        return [path for path in entries(folder) if re.fullmatch(r"epoch-\d+(-batch-\d+|-blend)?", path.name)]
+        return [path for path in entries(folder) if re.fullmatch(r"epoch-\d+(-batch-\d+)?", path.name)]
 
     @staticmethod
     def complete_in(folder: Location) -> list[Location]:

@@ -61,19 +61,6 @@ class Checkpointer:
             Snapshot.write(self._weights(epoch), weights, WeightsNotes(epoch=epoch), self._group)
             self._group.run_on_leader(lambda: self._prune_weights(epoch))
 
-    def load_best(self, epoch: int) -> None:
-        Snapshot.open(self._weights(epoch), WeightsNotes).read_into(self._live)
-
-    def save_blended(self, epoch: int, validation: dict[str, float]) -> None:
-        """Beside the best weights, to which the checkpoints refer. It goes if training goes on."""
-        self.require_lock()
-        path, notes = (
-            self._folder / WEIGHTS / f"epoch-{epoch:07}-blend",
-            WeightsNotes(epoch=epoch, validation=validation),
-        )
-        if not self._group.run_on_leader(lambda: path in Snapshot.complete_in(path.parent)):
-            Snapshot.write(path, self._live, notes, self._group)
-
     def checkpoint(self, state: TrainState) -> None:
         start = time.perf_counter()
         self.save_best()

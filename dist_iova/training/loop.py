@@ -32,7 +32,7 @@ from dist_iova.training.checkpointer import Checkpointer
 from dist_iova.training.events import Advanced, EpochEnded, Link, Started
 from dist_iova.training.fitter import COMMUNICATION, Fitter
 from dist_iova.training.graphs import graphs_for
-from dist_iova.training.planning.resolve import resolve_for_data, resolve_for_workers
+from dist_iova.training.planning.resolve import fits_blend, resolve_for_data, resolve_for_workers
 from dist_iova.training.shared_rows import SOLVE
 from dist_iova.training.solver import Solver
 from dist_iova.training.stepper import Stepper
@@ -61,7 +61,7 @@ class Trainer:
         self.model = model = models.build(self.config, catalogue)
         counts, self._users = torch.from_numpy(matrix.training_counts()).to(device), store.summary.training_users
         model.initialise(train.seed, (counts + 0.5) / (self._users + 1))
-        self._blends = isinstance(model, FitsBlend) and model.reads_events
+        self._blends = fits_blend(self.config, store.summary)
         self.loader = BatchLoader(
             matrix.with_repeats() if model.validates_with_repeats else matrix,
             device,
@@ -110,9 +110,6 @@ class Trainer:
                     checkpointer.save_best()
             raise
         if self._is_done():
-            if self._blends and len(self._blend_users()):
-                checkpointer.load_best(now.best_epoch)
-                checkpointer.save_blended(now.best_epoch, self.fit_blend())
             self.group.run_on_leader(run.finish)
         return stop_signal
 
@@ -173,8 +170,9 @@ class Trainer:
                 now.elapsed_seconds = time.perf_counter() - start
                 if record:
                     record["elapsed_seconds"] = now.elapsed_seconds
-                    # With nothing to validate on, the latest weights are the best.
-                    score = self._merit(record) if f"validation/{self.config.train.metric}" in record else now.epochs
+                    # Where validation does not choose, the latest weights are the best.
+                    chooses = f"validation/{self.config.train.metric}" in record and not self._blends
+                    score = self._merit(record) if chooses else now.epochs
                     if not now.best_epoch or score > now.best_score:
                         now.best_score, now.best_epoch = score, now.epochs
                 yield record
@@ -238,6 +236,8 @@ class Trainer:
             raise DivergedError(f"a weight overflowed by step {self.fitter.steps}")
 
     def _validate(self, epoch: int, after_round: Callable[[float], None] = lambda part: None) -> dict[str, float]:
+        if self._blends and epoch == self.config.train.epochs and len(self._blend_users()):
+            return self.fit_blend()
         score = partial(self._score, self.loader, after_round)
         if not len(self.validation_users):
             return {}

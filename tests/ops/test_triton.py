@@ -15,7 +15,7 @@ from dist_iova.ops import select
 from dist_iova.ops.fast import FastOps
 from dist_iova.ops.selfcheck import check_against_plain
 from dist_iova.parallel.group import Group
-from dist_iova.preparing.synthetic import planted_tastes
+from dist_iova.preparing.synthetic import planted_tastes, timed_log
 from helpers import ROOT, as_words, distance, isolated, on_ranks, trainer_for, weights_of
 
 gpu = pytest.importorskip("dist_iova.ops.gpu")
@@ -71,7 +71,7 @@ def tiny(tmp_path_factory):
 
 
 def train(store, out, settings):
-    return weights_of(dist_iova.train(store, out, settings=settings, quiet=True))
+    return weights_of(dist_iova.train(store, out, settings=settings, refit=False, quiet=True))
 
 
 @pytest.mark.parametrize(
@@ -111,10 +111,23 @@ def on_gpus(size, folder, work, *arguments):
 def journey(store, folder, settings, device):
     """A run's execution, its test NDCG and the scores in its lists."""
     settings = settings | {"train.device": device, "train.kernels": "triton" if device == "cuda" else "plain"}
-    run = dist_iova.train(store, folder / device, settings=settings, quiet=True)
+    run = dist_iova.train(store, folder / device, settings=settings, refit=False, quiet=True)
     dist_iova.recommend(run, folder / f"{device}.parquet", 3, deny=[0, 1], device=device)
     scores = pq.read_table(folder / f"{device}.parquet")["score"].to_pylist()
     return run.execution, dist_iova.evaluate(run, device=device)["ndcg@100"], scores
+
+
+def _timed_journey(group, store, folder):
+    if not ON_GPU:
+        select.require_agreement = lambda *arguments: None
+    return journey(store, folder, TINY_PLUS, "cuda")
+
+
+def test_a_gpu_reads_time_as_the_plain_path_does(tmp_path):
+    store = dist_iova.prepare(timed_log(6, 20, 60), tmp_path / "data", window="25%")
+    _, ndcg, scores = on_gpus(1, tmp_path, _timed_journey, store, tmp_path)[0]
+    _, plain_ndcg, plain_scores = journey(store, tmp_path, TINY_PLUS, "cpu")
+    assert [ndcg, *scores] == pytest.approx([plain_ndcg, *plain_scores], abs=0.05)
 
 
 def _journeys(group, store, folder):

@@ -63,7 +63,7 @@ def test_it_beats_the_baselines_on_new_items_and_with_repeats(run, with_repeats,
     assert with_repeats["buy-again/ndcg@10"] > with_repeats["recent-pop/ndcg@10"]
     by_length = [new[f"{kind}/users"] * new[f"{kind}/ndcg@10"] for kind in ("short", "long")]
     assert sum(by_length) == pytest.approx(new["users"] * new["ndcg@10"])
-    assert run.best_record()["validation/ndcg@10"] > 1.5 * run.metrics()[run.best_epoch - 1]["validation/ndcg@10"]
+    assert run.best_record()["validation/ndcg@10"] > 1.5 * run.metrics()[-2]["validation/ndcg@10"]
     show_metrics(with_repeats)
     assert f"{with_repeats['buy-again/lead']:+.4f} ± {with_repeats['buy-again/margin']:.4f}" in capsys.readouterr().out
 
@@ -171,7 +171,6 @@ def test_a_resumed_run_is_the_uninterrupted_one(store, run, tmp_path):
     assert (
         distance(weights_of(again), weights_of(run)) == distance(weights_of(again.served), weights_of(run.served)) == 0
     )
-    assert len(list(tmp_path.glob("weights/*-blend"))) == 1
 
 
 def test_a_warm_start_may_come_from_a_run_that_read_no_times(store, tmp_path):

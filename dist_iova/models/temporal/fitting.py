@@ -11,14 +11,17 @@ from dist_iova.models.temporal.blend import Blend, Temporal, own_features
 from dist_iova.models.temporal.history import History, describe
 from dist_iova.models.temporal.trends import LAST_PERIOD
 from dist_iova.ops.constraints import Constraints
+from dist_iova.ops.interface import Rule, Slot
 from dist_iova.ops.item_item import ItemItem
 from dist_iova.ops.layers import Head, Ranker
+from dist_iova.ops.plain import PlainOps
 from dist_iova.store.rows import Rows
 
 # A user's candidates, in order: new items that were drawn, new ones that were chosen, and the same of their own items.
 _NEW, _CHOSEN, _OWN = 144, 16, 64
 _FIRST_OWN = _NEW + _CHOSEN
 _STEPS, _USERS_A_STEP, _LEARNING_RATE = 150, 192, 0.03
+_BETAS = 0.9, 0.999  # of Adam
 _PENALTY = 0.7  # on the squared weights, against a loss that is summed over users
 _RIVALS = 48  # the best of the items drawn, among which a chosen one is ranked
 _HALF_GAIN = 16  # the rank at which a chosen item counts half
@@ -135,15 +138,18 @@ def fit_blend(batches: Iterable[Examples], item_features: Tensor, generator: tor
     blend.own.standardise(_scores(blend, sample, item_features)[1][sample.counts[:, _FIRST_OWN:] > 0])
     weights = [weight for layer in (blend.user, blend.item, blend.own) for weight in layer.weights]
     first = [weight.clone() for weight in weights]
-    optimizer = torch.optim.Adam(blend.requires_grad_().parameters(), _LEARNING_RATE, eps=1e-5, fused=True)
-    with torch.enable_grad():
-        for step in range(_STEPS):
-            optimizer.param_groups[0]["lr"] = _LEARNING_RATE * min(1, 2 * (1 - step / _STEPS))
-            batch = examples.take(torch.randperm(users, generator=generator)[:_USERS_A_STEP])
+    parameters = list(blend.requires_grad_().parameters())
+    # Not torch.optim, which takes seconds to import its compiler.
+    slots = [Slot(each.detach(), torch.zeros_like(each), torch.zeros_like(each), None) for each in parameters]
+    for step in range(_STEPS):
+        batch = examples.take(torch.randperm(users, generator=generator)[:_USERS_A_STEP])
+        with torch.enable_grad():
             penalty = sum((weight - start).square().sum() for weight, start in zip(weights, first, strict=True))
-            optimizer.zero_grad()
-            (_loss(_scores(blend, batch, item_features)[0], batch.counts) + _PENALTY / users * penalty).backward()
-            optimizer.step()
+            loss = _loss(_scores(blend, batch, item_features)[0], batch.counts) + _PENALTY / users * penalty
+        rate = _LEARNING_RATE * min(1, 2 * (1 - step / _STEPS))
+        rule = Rule(torch.tensor([rate, *(beta ** (step + 1) for beta in _BETAS)]), *_BETAS, weight_decay=0)
+        for slot, gradient in zip(slots, torch.autograd.grad(loss, parameters), strict=True):
+            PlainOps().step(slot, slice(None), gradient, rule)
     return blend.requires_grad_(False)
 
 

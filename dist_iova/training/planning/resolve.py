@@ -7,7 +7,7 @@ import torch
 from dist_iova import models
 from dist_iova.config import Config
 from dist_iova.errors import InputError
-from dist_iova.models.abilities import PredictsRatings
+from dist_iova.models.abilities import FitsBlend, PredictsRatings
 from dist_iova.models.base import Model, Solved
 from dist_iova.ops.select import choose_kernels
 from dist_iova.store.manifest import StoreSummary
@@ -32,6 +32,9 @@ def resolve_for_data(config: Config, summary: StoreSummary) -> Config:
 
     if isinstance(model, Solved) and (rounds := model.rounds(validated)):
         train = train.model_copy(update={"epochs": rounds if train.epochs == "auto" else min(train.epochs, rounds)})
+    if fits_blend(config, summary):
+        train = train.filled(epochs=epochs_for(800, 20, 60))
+        train = train.filled(patience=train.epochs)
     train = train.filled(
         epochs=own.epochs or (1000 if validated else epochs_for(800, 20, 60)),
         patience=own.patience or epochs_for(500, 5, 50),
@@ -40,6 +43,11 @@ def resolve_for_data(config: Config, summary: StoreSummary) -> Config:
         head=own.head,
     )
     return config.model_copy(update={"train": train, "model": config.model.resolved(data)})
+
+
+def fits_blend(config: Config, summary: StoreSummary) -> bool:
+    """Such a run takes a fixed number of epochs: scores without the blend stall long before those with it do."""
+    return bool(summary.periods) and issubclass(models.find(config.model.name), FitsBlend)
 
 
 def resolve_for_workers(

@@ -17,6 +17,7 @@ from dist_iova.store.ids import positions
 from dist_iova.store.manifest import StoreSummary
 from dist_iova.store.matrix import VALIDATION
 from dist_iova.store.views import Places, places_of
+from dist_iova.training.planning.resolve import fits_blend
 from dist_iova.training.transfer.overlap import Hashes, departed_from, trained_on_in
 
 _INHERITED = "model.", "train.batch_size", "train.metric", "train.seed", "train.head", "train.negatives"
@@ -45,7 +46,7 @@ def shortened(given: Config, resolved: Config, summary: StoreSummary) -> Config:
     changes = {}
     if given.train.patience == "auto":
         changes["train.patience"] = max(int(resolved.train.patience) // _SHORTER, _LEAST_PATIENCE)
-    if given.train.epochs == "auto" and not summary.validation:
+    if given.train.epochs == "auto" and (not summary.validation or fits_blend(given, summary)):
         changes["train.epochs"] = math.ceil(int(resolved.train.epochs) / _SHORTER)
     return override(resolved, changes)
 
