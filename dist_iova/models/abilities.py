@@ -50,9 +50,10 @@ class TunesOnValidation(Protocol):
 
 @runtime_checkable
 class FitsBlend(Protocol):
-    def fit_blend(self, batches: Iterable[tuple[Rows, Rows]], seed: int) -> dict[str, Tensor]:
-        """Return weights, by name, fitted to histories and the events that followed them in the validation period.
+    def fit_blend(self, batches: Iterable[tuple[Rows, Rows]], seed: int) -> list[dict[str, Tensor]]:
+        """Return sets of weights, by name, from histories and the events that followed in the validation period.
 
+        The first set that validates best is kept.
         On a next-period split it is called after the last epoch. Until then, histories come without their events.
         """
 

@@ -20,7 +20,7 @@ from dist_iova.models.iova import Iova, IovaSettings
 from dist_iova.models.layers import Residual
 from dist_iova.models.neighbourhood.knn import TIE_BREAK
 from dist_iova.models.search_space import Space, log_uniform
-from dist_iova.models.temporal.blend import Temporal
+from dist_iova.models.temporal.blend import Blend, Temporal
 from dist_iova.models.temporal.fitting import Sources, draw_examples, fit_blend
 from dist_iova.models.vae import Autoencoder
 from dist_iova.ops.batch import Batch
@@ -139,13 +139,14 @@ class IovaPlus(Iova):
         if self.temporal:
             self.temporal.fit(data.events(), data.split)
 
-    def fit_blend(self, batches: Iterable[tuple[Rows, Rows]], seed: int) -> dict[str, Tensor]:
+    def fit_blend(self, batches: Iterable[tuple[Rows, Rows]], seed: int) -> list[dict[str, Tensor]]:
+        """Return the fitted blend and, should that rank the whole catalogue worse, the first guess."""
         assert self.temporal is not None
         sources = Sources(self.temporal, self.averaged.head, self.item_item, self.ranker)
         generator = torch.Generator().manual_seed(seed)
         examples = [draw_examples(sources, past, self._hidden(past), later, generator) for past, later in batches]
         blend = fit_blend(examples, self.temporal.trends.features.cpu(), generator)
-        return blend.state_dict(prefix="temporal.blend.")
+        return [each.state_dict(prefix="temporal.blend.") for each in (blend, Blend())]
 
     @torch.no_grad()
     def end_epoch(self) -> None:

@@ -125,9 +125,15 @@ class Trainer:
         loader = BatchLoader(self.store.matrix, self.group.device, self.config.train.stream, events=True)
         blocks = loader.blocks(np.split(users, range(_BLEND_USERS_AT_ONCE, len(users), _BLEND_USERS_AT_ONCE)))
         batches = ((block.rows(TRAIN), block.events.rows(VALIDATION)) for block in blocks if block.events)
-        weights = model.fit_blend(batches, self.config.train.seed)
-        model.load_state_dict(self.group.run_on_leader(lambda: weights), strict=False)  # alike to the last bit
-        return self._score(loader) if len(self.validation_users) else {}
+        fitted, tried = model.fit_blend(batches, self.config.train.seed), []
+        for weights in self.group.run_on_leader(lambda: fitted):  # alike to the last bit
+            model.load_state_dict(weights, strict=False)
+            if not len(self.validation_users):
+                return {}
+            tried.append((self._score(loader), weights))
+        scores, weights = max(tried, key=lambda each: self._merit(each[0]))
+        model.load_state_dict(weights, strict=False)
+        return scores
 
     def _blend_users(self) -> Users:
         assert self.store.matrix.events is not None

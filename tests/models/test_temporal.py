@@ -4,9 +4,11 @@ from collections import Counter
 from itertools import chain
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
+import dist_iova
 from dist_iova.models.temporal.history import PAIR_FEATURES, USER_FEATURES, WEIGHTINGS, describe
 from dist_iova.models.temporal.trends import ALL_TIME, LAST_PERIOD, Trends
 from dist_iova.ops.interface import BlendTerms
@@ -15,7 +17,7 @@ from dist_iova.ops.layers import Catalogue
 from dist_iova.ops.plain import PlainOps
 from dist_iova.ops.select import load_ops
 from dist_iova.store.rows import Rows
-from helpers import ALONE, CPU, rows_of
+from helpers import ALONE, CPU, real_data, rows_of
 
 ITEMS, PERIOD = 20, 10.0
 CATALOGUE = Catalogue(ITEMS, PlainOps(), ALONE, period=PERIOD)
@@ -102,3 +104,12 @@ def test_the_blends_kernel_matches_its_plain_definition(histories, trends):
     linked = load_ops("numba", CPU).blend(fast, terms)
     torch.testing.assert_close((fast, linked), (plain, PlainOps().blend(plain, terms)), atol=1e-4, rtol=1e-5)
     assert linked.max() > 3
+
+
+def test_few_users_and_many_rare_items_do_not_mislead_the_blend(tmp_path):
+    names = ["user", "item", "rating", "time"]
+    log = pd.read_csv(real_data("ml-100k") / "u.data", sep="\t", names=names)
+    store = dist_iova.prepare(log, tmp_path / "data", min_rating=4, window="14d")
+    settings = {"train.epochs": 2, "model.latent": 16, "model.neighbours": 32}
+    before, blended = dist_iova.train(store, tmp_path / "run", settings=settings, refit=False, quiet=True).metrics()
+    assert blended["validation/ndcg@10"] > 1.5 * before["validation/ndcg@10"]

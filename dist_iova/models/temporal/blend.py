@@ -20,7 +20,7 @@ from dist_iova.store.rows import Rows
 LINKS = 2 * WEIGHTINGS  # each weighting of a history, through each item-item layer
 _TASTES = 2  # ways in which users differ in their liking for what is new or popular
 _HIDDEN = 16
-_FARTHEST = 12  # standard deviations
+_UNBOUNDED = 1e3
 
 
 class _Layer(nn.Module):
@@ -28,6 +28,7 @@ class _Layer(nn.Module):
 
     mean: Tensor
     scale: Tensor
+    bounds: Tensor  # each feature's least and greatest value in the fit
 
     def __init__(self, inputs: int, outputs: int, hidden: int = 0, *, bias: bool = True) -> None:
         super().__init__()
@@ -36,15 +37,17 @@ class _Layer(nn.Module):
         self.bias = nn.Parameter(torch.zeros(outputs)) if bias else 0
         self.register_buffer("mean", torch.zeros(inputs))
         self.register_buffer("scale", torch.ones(inputs))
+        self.register_buffer("bounds", torch.tensor([[-_UNBOUNDED], [_UNBOUNDED]]).repeat(1, inputs))
 
     def standardise(self, features: Tensor) -> None:
-        """A feature that never varied is never read, because nothing can have been learned of it."""
+        """Nothing can be learned of values that the fit never sees, so later ones are kept within their range."""
         deviation = features.std(0, correction=0)
         self.mean.copy_(features.mean(0))
         self.scale.copy_(torch.where(deviation > 1e-3, 1 / deviation.clamp(min=0.1), 0))
+        self.bounds.copy_(torch.stack(features.aminmax(dim=0)))
 
     def forward(self, features: Tensor) -> Tensor:
-        features = ((features - self.mean) * self.scale).clamp(-_FARTHEST, _FARTHEST)
+        features = (features.clamp(self.bounds[0], self.bounds[1]) - self.mean) * self.scale
         direct, *hidden = self.weights
         result = features @ direct + self.bias
         return result + (features @ hidden[0][:-1] + hidden[0][-1]).tanh() @ hidden[1] if hidden else result

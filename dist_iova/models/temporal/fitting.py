@@ -77,7 +77,8 @@ def draw_examples(sources: Sources, past: Rows, hidden: Tensor, later: Rows, gen
     own, priority = _first_in_rows(history.row, likely + noise(len(keys)), size, _OWN + 1)
     own_counts = (priority[:, -1:] - likely[own[:, :-1]]).exp().clamp(min=1) * (own[:, :-1] >= 0)
     affinity = catalogue.ops.product(hidden, head.weight.padded)
-    new, new_counts = _draw_new(sources, history, affinity, noise(catalogue.items))
+    shifts = torch.randint(catalogue.items, (size, 1), generator=generator).to(device)
+    new, new_counts = _draw_new(sources, history, affinity, noise(catalogue.items), shifts)
     (new_chosen, new_shares), (own_chosen, own_shares) = (
         chosen(~repeated, wanted % catalogue.items),
         chosen(repeated, pair),
@@ -97,8 +98,14 @@ def draw_examples(sources: Sources, past: Rows, hidden: Tensor, later: Rows, gen
     return Examples(*(tensor.cpu() for tensor in tensors))
 
 
-def _draw_new(sources: Sources, history: History, affinity: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """Priority sampling (Duffield, Lund and Thorup, 2007) of items that any one source favours."""
+def _draw_new(
+    sources: Sources, history: History, affinity: Tensor, noise: Tensor, shifts: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Priority sampling (Duffield, Lund and Thorup, 2007) of items that any one source favours.
+
+    Each user reads the noise from a place of their own. Were it shared, most rare items would never be drawn, and
+    nothing would keep the blend from ranking them first.
+    """
     temporal, head, item_item, ranker = sources
     catalogue, recent = temporal.catalogue, history.weighted(history.weightings[:, :3].sum(1))
 
@@ -110,10 +117,12 @@ def _draw_new(sources: Sources, history: History, affinity: Tensor, noise: Tenso
     for scores in ((affinity + head.bias.padded).sigmoid_(), item_item(recent).relu_(), temporal.follows(recent)):
         totals = catalogue.owners.all_reduce(scores.square_().sum(1, keepdim=True))
         priority.addcdiv_(scores, totals + 1e-20)
-    priority.log_().add_(held(noise))
+    noise = torch.cat([noise, noise])
+    for own, start in zip(priority.log_(), (shifts[:, 0] + catalogue.held.start).tolist(), strict=True):
+        own[: len(catalogue.held)] += noise[start : start + len(catalogue.held)]
     ranking = ranker.top_k(lambda rows: priority[rows], Constraints(history.pairs), _NEW + 1)
     items, scores = (catalogue.owners.all_gather_rows(tensor, len(affinity)) for tensor in ranking)
-    counts = (scores[:, -1:] - scores + noise[items]).exp().clamp(min=1)
+    counts = (scores[:, -1:] - scores + noise[items + shifts]).exp().clamp(min=1)
     return items[:, :-1].clamp(min=0), torch.where(items >= 0, counts, 0)[:, :-1]
 
 
