@@ -2,9 +2,10 @@
 
 import logging
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -34,24 +35,36 @@ def handlers_kept() -> Iterator[dict[signal.Signals, Any]]:
 @contextmanager
 def interrupts_reraised() -> Iterator[None]:
     """Raises what a signal's handler has raised, even if the block caught it. DuckDB raises its own error instead."""
-    raised: list[BaseException] = []
+    raised: dict[BaseException, int] = {}
 
-    def handle(handler: Callable[..., object], *arguments: object) -> None:
+    def handle(handler: Callable[..., object], number: int, frame: object) -> None:
         try:
-            handler(*arguments)
+            handler(number, frame)
         except BaseException as interrupt:
-            raised.append(interrupt)
+            raised[interrupt] = number
             raise
 
+    def resend(report: Callable[[Any], object], ignored: Any) -> None:
+        """Python ignores what is raised in a finaliser, and the job would go on."""
+        if number := raised.get(ignored.exc_value):
+            timer = threading.Timer(0.05, signal.pthread_kill, (threading.get_ident(), number))
+            stack.callback(timer.cancel)
+            timer.start()
+        else:
+            report(ignored)
+
     try:
-        with handlers_kept() as handlers:
+        with handlers_kept() as handlers, ExitStack() as stack:
             for number, handler in handlers.items():
                 if callable(handler):
                     signal.signal(number, partial(handle, handler))
+            if handlers:
+                stack.callback(setattr, sys, "unraisablehook", sys.unraisablehook)
+                sys.unraisablehook = partial(resend, sys.unraisablehook)
             yield
     finally:
         if raised:
-            raise raised[0] from None
+            raise next(iter(raised)) from None
 
 
 @contextmanager

@@ -4,6 +4,8 @@ import os
 import signal
 import subprocess
 import sys
+import time
+import weakref
 
 import pytest
 
@@ -99,3 +101,17 @@ def test_an_interrupt_that_a_library_replaces_reaches_the_caller():
     with pytest.raises(KeyboardInterrupt):
         query()
     assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+
+
+def test_an_interrupt_that_lands_in_a_finaliser_still_stops_the_job():
+    done = []
+
+    @interrupts_reraised()
+    def job():
+        weakref.finalize(set(), signal.raise_signal, signal.SIGINT)
+        time.sleep(10)
+        done.append(True)
+
+    with pytest.raises(KeyboardInterrupt):
+        job()
+    assert not done
