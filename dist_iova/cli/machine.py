@@ -53,7 +53,7 @@ def doctor(
     words = words or []
     data = words.pop(0) if words and not re.match(r"\w+\.[\w.]+=", words[0]) else None
     report = doctor.doctor(data, out, gather_changes(config, model, parse_overrides(words)), workers)
-    show(report if as_json else report | {"problems": len(report["problems"])}, as_json)
+    show(report if as_json else {**report, "problems": len(report["problems"])}, as_json)
     if report["problems"]:
         raise DistIovaError("\n".join(report["problems"]))
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from importlib import metadata
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import torch
 
@@ -31,7 +31,26 @@ _LARGE_MESSAGE = 1 << 22  # float32 values
 _REPEATS = 10
 
 
-def doctor(data: Address | None, out: Address | None, changes: Mapping[str, Any], workers: Count) -> dict[str, Any]:
+class Worker(TypedDict, total=False):
+    host: str
+    device: str
+    versions: dict[str, str | None]
+    kernels: str
+    kernels_match_definition: bool
+    sees_data: bool
+    writes_out: bool
+
+
+class Findings(TypedDict):
+    versions: dict[str, str | None]
+    workers: dict[int, Worker]
+    all_reduce: NotRequired[dict[str, float]]
+    memory_gib: dict[str, float]
+    layout: NotRequired[str]
+    problems: list[str]
+
+
+def doctor(data: Address | None, out: Address | None, changes: Mapping[str, Any], workers: Count) -> Findings:
     """Returns what the workers found. Its `problems` is empty when all is well."""
     config, store = models.configure(changes), None if data is None else Store.open(data).verified()
     settings = config.model_dump()
@@ -47,12 +66,12 @@ def doctor(data: Address | None, out: Address | None, changes: Mapping[str, Any]
             config.train.device,
             limits=config.parallel,
         )
-    versions = _versions()
+    versions = found["versions"] = _versions()  # of this process
     for rank, worker in found["workers"].items():
         for name, version in worker.pop("versions").items():
             if name != "dist_iova" and version and versions[name] and version != versions[name]:
                 found["problems"].append(f"Worker {rank} has {name} {version}, but this process has {versions[name]}.")
-    return {"versions": versions, **found}
+    return found
 
 
 def _versions() -> dict[str, str | None]:
@@ -65,10 +84,10 @@ def _versions() -> dict[str, str | None]:
     return versions
 
 
-def _examine(group: Group, config: Config, store: Store | None, scratch: Location | None) -> dict[str, Any]:
+def _examine(group: Group, config: Config, store: Store | None, scratch: Location | None) -> Findings:
     problems: list[str] = []
     device, capacity = group.device, memory.least_capacity(group)
-    me: dict[str, Any] = {
+    me: Worker = {
         "host": socket.gethostname(),
         "device": machine.describe(torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"),
         "versions": _versions(),
@@ -98,20 +117,23 @@ def _examine(group: Group, config: Config, store: Store | None, scratch: Locatio
                 draft.write_text("written")
             me["writes_out"] = True
 
-    found: dict[str, Any] = {"workers": dict(enumerate(group.all_gather_object(me)))}
+    found = Findings(
+        versions={},
+        workers=dict(enumerate(group.all_gather_object(me))),
+        memory_gib={"a_worker_has": capacity / memory.GIB},
+        problems=[],
+    )
     if group.size > 1:
         with noting_problems():
             found["all_reduce"] = _time_all_reduce(group)
-    found["memory_gib"] = {"a_worker_has": capacity / memory.GIB}
     if store:
         with noting_problems():
             planner = Planner(resolve_training(config, store.summary, device), store.summary)
             for layout in LAYOUTS if planner.can_slice else LAYOUTS[:1]:
                 found["memory_gib"][f"{layout}_layout_needs"] = planner.training_bytes(layout, group.size) / memory.GIB
             found["layout"] = planner.training_layout(group.size, capacity)
-    return found | {
-        "problems": list(dict.fromkeys(text for each in group.all_gather_object(problems) for text in each))
-    }
+    found["problems"] += dict.fromkeys(text for each in group.all_gather_object(problems) for text in each)
+    return found
 
 
 def _time_all_reduce(group: Group) -> dict[str, float]:
