@@ -1,12 +1,14 @@
 """The checks that a night must pass to be published."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from pydantic import NonNegativeInt
 
 from dist_iova.config import Fraction, Section
 from dist_iova.errors import DistIovaError
+from dist_iova.evaluation.comparison import METRIC
 from dist_iova.evaluation.metrics import signed
 from dist_iova.publishing.root import Night, Score
 
@@ -24,6 +26,7 @@ class Gate(Section):
     score: Fraction | Literal["auto"] = "auto"
     nights: NonNegativeInt = 14  # published nights that count as recent
     new_events: NonNegativeInt = 1
+    baselines: bool = True  # whether the default model must not be clearly below what is popular now
 
     def recent(self, last: Night | None) -> list[Score]:
         if last is None or not self.nights:
@@ -41,6 +44,15 @@ class Gate(Section):
         best = max(recent, key=lambda night: night.events, default=None)
         if best and found < best.events * (1 - self.events):
             raise _fell_short("number of events", found, self.events, best.events, best)
+
+    def check_baselines(self, scores: Mapping[str, float]) -> None:
+        """Go by the whole of the paired interval, so that a thin period fails no night by chance."""
+        if self.baselines and scores["recent-pop/lead"] + scores.get("recent-pop/margin", math.inf) < 0:
+            raise GateError(
+                f"the test {METRIC} is {scores[METRIC]:.4f}, clearly below the "
+                f"{scores[f'recent-pop/{METRIC}']:.4f} of recently popular items",
+                "to publish all the same, set gate.baselines to false",
+            )
 
     def check_score(self, tonight: Score, recent: Sequence[Score]) -> None:
         """Only nights with the same metric and kind of split are comparable."""

@@ -67,6 +67,8 @@ def run_night(job: Job, *, fresh: bool) -> Night:
             if store.summary.periods:  # the newest events reach the validation period only a window later
                 scores = api.evaluate(run, workers=options.get("workers", 1), device=run.config.train.device)
                 night.score = scores[night.metric]
+                if run.config.model.name == models.DEFAULT_MODEL:
+                    job.gate.check_baselines(scores)
             job.gate.check_score(night, recent)
             return night.model_copy(update={"warm_starts": start.warm_starts + 1 if start else 0})
 

@@ -249,6 +249,19 @@ def test_a_corruption_of_only_the_newest_period_fails(night):
         night(pa.concat_tables([timed(50), noise]), **job)
 
 
+def test_the_default_model_is_not_published_if_it_is_clearly_below_what_is_popular_now(night, monkeypatch):
+    def behind(margin):
+        scores = {"ndcg@10": 0.1, "recent-pop/ndcg@10": 0.2, "recent-pop/lead": -0.1, "recent-pop/margin": margin}
+        monkeypatch.setattr("dist_iova.api.evaluate", lambda *_, **__: scores)
+
+    job = {"train": {"settings": {"train.epochs": 1, "model.neighbours": 8}, "quiet": True, "refit": False}, "gate": {}}
+    behind(0.05)
+    with pytest.raises(GateError, match=r"0\.1000, clearly below the 0\.2000"):
+        night(timed(50), **job)
+    behind(0.15)
+    assert night(timed(50), **job).score == 0.1
+
+
 def test_a_wrong_keyword_is_refused_before_any_work(night, tmp_path):
     with pytest.raises(InputError, match=r"the key denied is not one of .*deny"):
         night(day(0), recommend={"denied": [1]})
