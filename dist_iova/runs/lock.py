@@ -12,6 +12,7 @@ from dist_iova.runs.folder import (
     MANIFEST,
     METRICS_FILE,
     MOVED_FILE,
+    RECENT_FILE,
     REFIT,
     WEIGHTS,
     RunFolder,
@@ -23,7 +24,7 @@ from dist_iova.storage.output import locate_output
 from dist_iova.store.ids import ITEMS_FILE, USERS_FILE
 
 _TOKEN = "claim"  # as stored runs spell it
-_OWN_FILES = MANIFEST, METRICS_FILE, USERS_FILE, ITEMS_FILE, COUNTS_FILE, MOVED_FILE, DEPARTED_FILE
+_OWN_FILES = MANIFEST, METRICS_FILE, USERS_FILE, ITEMS_FILE, COUNTS_FILE, RECENT_FILE, MOVED_FILE, DEPARTED_FILE
 _OWN_NAMES = *_OWN_FILES, _TOKEN, WEIGHTS, CHECKPOINTS, "wandb"
 
 

@@ -5,6 +5,7 @@ import pytest
 import dist_iova
 from dist_iova import InputError
 from dist_iova.ops.plain import PlainOps
+from dist_iova.preparing.synthetic import timed_log
 from dist_iova.runs.folder import RunFolder
 from helpers import ALONE
 
@@ -71,3 +72,11 @@ def test_a_run_whose_refit_has_not_begun_is_not_finished(copy):
 
 def test_a_run_on_the_plain_kernels_is_loaded_with_them(run, warm):
     assert [isinstance(each.load_model(ALONE).ops, PlainOps) for each in (run, warm.served)] == [False, True]
+
+
+def test_a_new_run_that_fails_with_nothing_saved_leaves_nothing(tmp_path):
+    store = dist_iova.prepare(timed_log(100, 60, 3000), tmp_path / "data", split="next-period")
+    settings = {"model.name": "iova", "model.latent": 8, "model.optimizer.learning_rate": 1e30, "train.batch_size": 8}
+    with pytest.raises(dist_iova.DistIovaError, match="diverged"):
+        dist_iova.train(store, tmp_path / "run", settings=settings, quiet=True)
+    assert not (tmp_path / "run").exists()
