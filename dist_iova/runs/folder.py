@@ -160,8 +160,8 @@ class RunFolder:
         """Mark it finished, and note its best weights, so that no others can be taken for them."""
         best = f"{WEIGHTS}/{Snapshot.complete_in(self.path / WEIGHTS)[-1].name}/{snapshot.MANIFEST}"
         with saving(self.path):
-            checksums = {**self.checksums, best: hashlib.sha256((self.path / best).read_bytes()).hexdigest()}
-            replace(self, finished=True, checksums=checksums)._write_manifest()
+            last = {name: hashlib.sha256((self.path / name).read_bytes()).hexdigest() for name in (best, METRICS_FILE)}
+            replace(self, finished=True, checksums={**self.checksums, **last})._write_manifest()
 
     def _write_manifest(self) -> None:
         manifest = RunManifest(**{name: getattr(self, name) for name in RunManifest.model_fields})
@@ -177,8 +177,12 @@ class RunFolder:
 
     def _metric_lines(self) -> list[bytes]:
         """Without a last line that was cut short."""
-        path = self.path / METRICS_FILE
-        return path.read_bytes().split(b"\n")[:-1] if path.is_file() else []
+        path, checksum = self.path / METRICS_FILE, self.checksums.get(METRICS_FILE)
+        with reading(path):
+            whole, end, _ = (path.read_bytes() if checksum or path.is_file() else b"").rpartition(b"\n")
+            if checksum not in (None, hashlib.sha256(whole + end).hexdigest()):
+                raise ValueError("its checksum has changed")
+        return whole.splitlines()
 
     @cached_property
     def weights(self) -> Snapshot[WeightsNotes]:

@@ -13,6 +13,7 @@ READERS = {
     "items.parquet": lambda run: run.item_ids,
     "users.parquet": lambda run: run.user_ids,
     "counts.npy": lambda run: run.item_counts,
+    "metrics.jsonl": lambda run: run.chosen_settings(),
     "moved.npy": lambda run: run.origin,
     "departed.npy": lambda run: run.departed_events(),
 }
