@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from dist_iova.cluster.signals import interrupts_reraised
 from dist_iova.errors import InputError
 from dist_iova.storage.files import Address, locate, require_seen, scratch_beside
 from dist_iova.storage.output import reserve_output
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
+@interrupts_reraised()
 def recommend(
     run: Address,
     out: Address,
