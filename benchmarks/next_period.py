@@ -32,6 +32,7 @@ from dist_iova.ops.interface import Ranking
 from dist_iova.ops.layers import Ranker
 from dist_iova.ops.select import open_catalogue
 from dist_iova.parallel.group import Group
+from dist_iova.parallel.link import Link
 from dist_iova.runs.folder import RunFolder
 from dist_iova.runs.snapshot import Tensors
 from dist_iova.store.folder import Store
@@ -40,7 +41,6 @@ from dist_iova.store.matrix import VALIDATION
 from dist_iova.store.rows import Rows
 from dist_iova.store.views import until_test, until_validation
 from dist_iova.training.backtest import at_test_cut, tuned_baseline
-from dist_iova.training.events import Link
 from dist_iova.training.loop import Trainer
 
 ALONE = Group(torch.device("cpu"))

@@ -23,10 +23,10 @@ from dist_iova.cluster.launch import local_device
 from dist_iova.evaluation.metrics import Tally
 from dist_iova.evaluation.ranking import score_test_split
 from dist_iova.parallel.group import Group
+from dist_iova.parallel.link import Link
 from dist_iova.store.folder import Store
 from dist_iova.store.matrix import TEST, TRAIN, VALIDATION
 from dist_iova.store.rows import Rows
-from dist_iova.training.events import Link
 from dist_iova.training.loop import Trainer
 
 BATCH = 500  # users; RecBole's pairwise models get as many events

@@ -16,9 +16,9 @@ from torch.utils._pytree import tree_leaves
 
 from dist_iova import models
 from dist_iova.parallel.group import Group
+from dist_iova.parallel.link import Link
 from dist_iova.runs.folder import RunFolder
 from dist_iova.store.rows import Rows
-from dist_iova.training.events import Link
 from dist_iova.training.loop import Trainer
 
 ROOT = Path(__file__).parent.parent

@@ -9,11 +9,12 @@ from dist_iova.cluster import launch
 from dist_iova.cluster.signals import signals_put_off
 from dist_iova.cluster.workers import Count, Workers
 from dist_iova.parallel.group import Group
+from dist_iova.parallel.link import Link
 from dist_iova.parallel.memory import capacity, least_capacity
 from dist_iova.runs.folder import RunFolder
 from dist_iova.runs.lock import lock_run, require_room_for_refit
 from dist_iova.storage.files import require_seen
-from dist_iova.training.events import Event, Link
+from dist_iova.training.events import Event
 from dist_iova.training.loop import explaining_out_of_memory
 from dist_iova.training.monitoring.progress import ProgressDisplay
 from dist_iova.training.monitoring.tracking import WandbMirror

@@ -14,8 +14,8 @@ from dist_iova.storage.files import Address, locate, require_seen
 if TYPE_CHECKING:
     from dist_iova.cluster.workers import Count
     from dist_iova.parallel.group import Group
+    from dist_iova.parallel.link import Link
     from dist_iova.runs.folder import RunFolder
-    from dist_iova.training.events import Link
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from dist_iova.cluster.workers import Workers
 from dist_iova.config import ParallelSettings
 from dist_iova.errors import DistIovaError
 from dist_iova.parallel.group import Group
-from dist_iova.training.events import Link
+from dist_iova.parallel.link import Link
 
 type Job[T] = Callable[[Group, Link], T]
 

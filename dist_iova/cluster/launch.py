@@ -12,7 +12,7 @@ from dist_iova.cluster.workers import Count, Workers, in_this_process, local_dev
 from dist_iova.config import ParallelSettings
 from dist_iova.errors import InputError
 from dist_iova.parallel.group import Group, current_device
-from dist_iova.training.events import Link
+from dist_iova.parallel.link import Link
 
 __all__ = ["is_follower", "local_device", "on_this_machine", "run"]
 

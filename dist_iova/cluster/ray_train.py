@@ -25,7 +25,7 @@ from dist_iova.cluster.workers import Placement
 from dist_iova.config import ParallelSettings
 from dist_iova.errors import DistIovaError
 from dist_iova.parallel.group import Group
-from dist_iova.training.events import Link, Notice
+from dist_iova.parallel.link import Link, Notice
 
 HEARTBEAT_SECONDS = 0.5
 RESIZE_SECONDS = 60.0  # how often an elastic job looks for more room

@@ -23,10 +23,11 @@ from dist_iova.errors import DistIovaError, InputError
 from dist_iova.evaluation.metrics import higher_is_better
 from dist_iova.models.search_space import Range, Space
 from dist_iova.parallel.group import Group
+from dist_iova.parallel.link import Link
 from dist_iova.storage.files import Location, reading, staged
 from dist_iova.store.folder import Store
 from dist_iova.store.views import until_validation
-from dist_iova.training.events import EpochEnded, Link
+from dist_iova.training.events import EpochEnded
 from dist_iova.training.loop import Trainer, explaining_out_of_memory
 from dist_iova.training.planning.resolve import resolve_training
 

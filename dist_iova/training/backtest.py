@@ -9,11 +9,12 @@ from dist_iova import models
 from dist_iova.evaluation.comparison import score_beside
 from dist_iova.models.base import Model
 from dist_iova.parallel.group import Group
+from dist_iova.parallel.link import Link
 from dist_iova.runs.folder import RunFolder
 from dist_iova.storage.files import Location
 from dist_iova.store.folder import Store
 from dist_iova.store.views import earlier_period, until_test, until_validation, with_training
-from dist_iova.training.events import EpochEnded, Link
+from dist_iova.training.events import EpochEnded
 from dist_iova.training.loop import Trainer
 from dist_iova.training.transfer.overlap import trained_on_in
 from dist_iova.training.transfer.refit import refit_settings

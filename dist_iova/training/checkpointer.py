@@ -6,11 +6,11 @@ from contextlib import suppress
 from dist_iova.config import CheckpointSettings
 from dist_iova.errors import DistIovaError, InputError
 from dist_iova.models.base import Model
+from dist_iova.parallel.link import Link, Notice
 from dist_iova.runs.folder import CHECKPOINTS, WEIGHTS
 from dist_iova.runs.notes import CheckpointNotes, TrainState, WeightsNotes
 from dist_iova.runs.snapshot import Snapshot, Tensors, saving
 from dist_iova.storage.files import DamagedError, Location
-from dist_iova.training.events import Link, Notice
 from dist_iova.training.fitter import Fitter
 
 COPY_LIMIT_BYTES = 1 << 30  # larger best weights go straight to storage, rather than be held twice

@@ -1,8 +1,8 @@
-"""What passes between the workers and the process that started them."""
+"""What training reports to the process that started it."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from dist_iova.parallel.link import Notice
 from dist_iova.runs.manifest import Execution, Lineage, StoredConfig
 
 
@@ -30,13 +30,4 @@ class EpochEnded(NamedTuple):
     best_epoch: int
 
 
-class Notice(NamedTuple):
-    text: str
-
-
 Event = Started | Advanced | EpochEnded | Notice
-
-
-class Link(NamedTuple):
-    report: Callable[[Any], None] = lambda event: None  # reaches the starter from the leader only
-    stop_signal: Callable[[], int] = lambda: 0  # the signal that has asked the job to save and stop, or 0

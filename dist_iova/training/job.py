@@ -8,12 +8,12 @@ import torch
 from dist_iova import models
 from dist_iova.config import Config
 from dist_iova.parallel.group import Group
+from dist_iova.parallel.link import Link, Notice
 from dist_iova.runs.folder import REFIT, Origin, RunFolder
 from dist_iova.runs.manifest import StoredConfig
 from dist_iova.storage.files import Location
 from dist_iova.store.folder import Store
 from dist_iova.store.manifest import StoreSummary
-from dist_iova.training.events import Link, Notice
 from dist_iova.training.loop import Trainer
 from dist_iova.training.planning.resolve import resolve_for_workers
 from dist_iova.training.transfer.refit import plan_refit

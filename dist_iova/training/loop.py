@@ -21,6 +21,7 @@ from dist_iova.ops.sampled import Sampler
 from dist_iova.ops.select import open_catalogue
 from dist_iova.parallel import memory
 from dist_iova.parallel.group import Group
+from dist_iova.parallel.link import Link
 from dist_iova.runs.folder import Origin, RunFolder
 from dist_iova.runs.manifest import Execution
 from dist_iova.runs.notes import TrainState
@@ -29,7 +30,7 @@ from dist_iova.store.folder import Store
 from dist_iova.store.loader import BatchLoader, Users
 from dist_iova.store.matrix import TRAIN, VALIDATION, Matrix
 from dist_iova.training.checkpointer import Checkpointer
-from dist_iova.training.events import Advanced, EpochEnded, Link, Started
+from dist_iova.training.events import Advanced, EpochEnded, Started
 from dist_iova.training.fitter import COMMUNICATION, Fitter
 from dist_iova.training.graphs import graphs_for
 from dist_iova.training.planning.resolve import fits_blend, resolve_for_data, resolve_for_workers

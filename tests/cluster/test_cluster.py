@@ -16,7 +16,7 @@ _WATCH_SOCKETS_THEN_FAIL = """
 import sys, dist_iova
 from pathlib import Path
 from dist_iova.cluster import launch
-from dist_iova.training.events import Link
+from dist_iova.parallel.link import Link
 
 def listening(group, link):
     tables = "".join(path.read_text() for path in Path("/proc/net").glob("tcp*"))

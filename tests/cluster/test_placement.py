@@ -13,7 +13,7 @@ from dist_iova import DistIovaError, InputError
 from dist_iova.cluster import connect, driver, launch, workers
 from dist_iova.cluster.ray_train import is_lost_peer
 from dist_iova.cluster.workers import Placement, Workers, in_this_process, place
-from dist_iova.training.events import Link
+from dist_iova.parallel.link import Link
 
 
 def test_workers_get_as_many_cpus_as_fit_on_the_nodes():

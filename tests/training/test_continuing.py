@@ -9,12 +9,12 @@ import torch
 
 import dist_iova
 from dist_iova import InputError
+from dist_iova.parallel.link import Link
 from dist_iova.preparing.synthetic import planted_tastes
 from dist_iova.runs.folder import RunFolder
 from dist_iova.runs.notes import CheckpointNotes
 from dist_iova.runs.snapshot import Snapshot, Tensors
 from dist_iova.store.matrix import EVERYTHING, TEST, TRAIN, VALIDATION, Parts
-from dist_iova.training.events import Link
 from dist_iova.training.request import TrainingRequest
 from dist_iova.training.transfer.weights import transfer_weights
 from helpers import ALONE, course, distance, events, on_ranks, trainer_for, weights_of

@@ -5,8 +5,9 @@ import logging
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
+from dist_iova.parallel.link import Notice
 from dist_iova.runs.manifest import Execution, StoredConfig
-from dist_iova.training.events import Advanced, EpochEnded, Event, Notice, Started
+from dist_iova.training.events import Advanced, EpochEnded, Event, Started
 
 log = logging.getLogger(__name__)
 
