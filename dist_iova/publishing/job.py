@@ -35,6 +35,20 @@ class Job(Section):
     keep: PositiveInt = 7
     fresh_every: PositiveInt = 7  # nights
 
+    @field_validator("prepare")
+    @classmethod
+    def _no_places(cls, given: dict[str, Any]) -> dict[str, Any]:
+        if taken := sorted(given.keys() & {"source", "out", "continues"}):
+            raise ValueError(f"The job sets {taken[0]} itself, so leave it out")
+        return given
+
+    @field_validator("train")
+    @classmethod
+    def _mapped_settings(cls, given: dict[str, Any]) -> dict[str, Any]:
+        if not isinstance(given.get("settings") or {}, dict):
+            raise ValueError("Its settings must be a mapping, such as {train.epochs: 50}")
+        return given
+
     @field_validator("recommend")
     @classmethod
     def _known_keywords(cls, given: dict[str, Any]) -> dict[str, Any]:

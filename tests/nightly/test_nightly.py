@@ -263,6 +263,10 @@ def test_the_default_model_is_not_published_if_it_is_clearly_below_what_is_popul
 
 
 def test_a_wrong_keyword_is_refused_before_any_work(night, tmp_path):
+    with pytest.raises(InputError, match="sets continues itself"):
+        night(day(0), prepare={"continues": "data"})
+    with pytest.raises(InputError, match="must be a mapping"):
+        night(day(0), train={"settings": ["train.epochs=1"]})
     with pytest.raises(InputError, match=r"the key denied is not one of .*deny"):
         night(day(0), recommend={"denied": [1]})
     assert not (tmp_path / "root").exists()
