@@ -14,8 +14,10 @@ from dist_iova.publishing.feedback import count_later_events, new_pairs, score_l
 from dist_iova.publishing.gate import Gate, GateError
 from dist_iova.publishing.root import DATA, LISTS, RUN, Night, Root
 from dist_iova.runs.folder import RunFolder
-from dist_iova.storage.files import DamagedError, Location, locate, remove
+from dist_iova.serving.service import ALLOWED_FILE
+from dist_iova.storage.files import DamagedError, Location, locate, remove, staged
 from dist_iova.store.folder import Store
+from dist_iova.store.ids import write_ids
 from dist_iova.training.monitoring.tracking import start_wandb
 
 log = logging.getLogger(__name__)
@@ -97,11 +99,21 @@ def run_night(job: Job, *, fresh: bool) -> Night:
             night = trained(None)
 
         api.recommend(folder / RUN, folder / LISTS, **job.model_dump()["recommend"])
+        _note_filters(job, folder)
         night = night.model_copy(update=notes | {"previous": last and last.night, "recent": recent})
         root.publish(night)
         root.prune(job.keep)
         _chart(night, root.path, RunFolder.open(night.run).config.tracking)
         return night
+
+
+def _note_filters(job: Job, folder: Location) -> None:
+    """Write the items that the job's filters allow, to which a server of the root keeps too."""
+    filters = {name: job.recommend[name] for name in job.recommend.keys() & {"allow", "deny", "where"}}
+    loaded = api.load(folder / RUN, device="cpu", **filters) if filters else None
+    if loaded and (denied := loaded.filters.denied) is not None:
+        with staged(folder / ALLOWED_FILE) as draft:
+            write_ids(draft, loaded.items.ids.filter(~denied))
 
 
 def _chart(night: Night, root: Location, settings: TrackingSettings) -> None:

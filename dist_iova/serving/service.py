@@ -15,6 +15,7 @@ from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
 from dist_iova.errors import DistIovaError, InputError
 from dist_iova.serving.recommender import Recommender
 from dist_iova.storage.files import Address, Location, reading
+from dist_iova.store.ids import read_ids
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +23,7 @@ MOST_K, MOST_IDS, MOST_COLUMNS = 1000, 10_000, 100
 SECONDS_A_LOOK, SECONDS_A_RETRY = 2.0, 60.0
 _REQUESTS_AT_ONCE = 128
 _CURRENT = "current.json"
+ALLOWED_FILE = "allowed.parquet"  # beside a night's run, if its job has filters
 
 type Id = int | str
 type Ids = Annotated[list[Id], Field(max_length=MOST_IDS, fail_fast=True)]
@@ -157,6 +159,8 @@ class Service:
         """Loads a run and ranks once with it, so that no request waits for its store or its kernels."""
         beside = path.parent / "data"  # a night's own store, even where the root is mounted at another path
         recommender = self._load(path, data=self._data or (beside if self.follows and beside.is_dir() else None))
+        if self.follows and (path.parent / ALLOWED_FILE).is_file():
+            recommender.filters = recommender.narrowed(read_ids(path.parent / ALLOWED_FILE), None, None)
         recommender.items.warns = False  # a client's unknown ids would fill the log
         try:
             histories, has_users = recommender.look_up([""]), True

@@ -19,6 +19,7 @@ from dist_iova.preparing.synthetic import planted_tastes
 from dist_iova.publishing.gate import Gate, GateError
 from dist_iova.publishing.root import Night, Root
 from dist_iova.runs.folder import RunFolder
+from dist_iova.serving.service import RecommendRequest, Service
 from dist_iova.storage.files import entries, locate
 from helpers import ROOT, isolated
 
@@ -260,6 +261,12 @@ def test_the_default_model_is_not_published_if_it_is_clearly_below_what_is_popul
         night(timed(50), **job)
     behind(0.15)
     assert night(timed(50), **job).score == 0.1
+
+
+def test_a_server_of_the_root_keeps_to_the_jobs_filters(night, tmp_path):
+    night(day(0), train=POPULAR, recommend={"allow": [1, 2, 3], "deny": [2]})
+    answer = Service(tmp_path / "root", load).recommend(RecommendRequest(history=[9])).result(30)
+    assert {row["item"] for row in answer["items"]} == {1, 3}
 
 
 def test_a_wrong_keyword_is_refused_before_any_work(night, tmp_path):
