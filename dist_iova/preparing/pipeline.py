@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 from pydantic import NonNegativeInt, PositiveInt
 
 from dist_iova.config import Seed
@@ -55,7 +56,8 @@ def prepare_store(
     whole = read_log(sources, ColumnChooser(options, earlier or {}, timed=timed), ranked=options.split == "temporal")
     periods = _periods(whole, options, test is not None, before)
     kind = "next-period" if periods else "per-user" if options.split == "auto" else options.split
-    log = _filtered(whole, options, bool(periods))
+    log, (dropped_ids, dropped_rows) = _filtered(whole, options, bool(periods))
+    all_items = whole.item_ids
     notes: dict[str, Any] = {"split": kind, "unknown_test_users": 0}
     given = None
     if test is not None:
@@ -98,6 +100,7 @@ def prepare_store(
         dated=log.dated,
         recorded=recorded,
         disliked=log.disliked,
+        dropped_users=(dropped_ids, dropped_rows.renumbered(positions(all_items, log.item_ids), len(log.item_ids))),
         item_table=None if items is None else _item_table(items, log),
     )
 
@@ -158,13 +161,16 @@ def _periods(log: Log, options: PrepareOptions, tested: bool, before: Store | No
         return None
 
 
-def _filtered(whole: Log, options: PrepareOptions, by_period: bool) -> Log:
+def _filtered(whole: Log, options: PrepareOptions, by_period: bool) -> tuple[Log, tuple[pa.Array, Matrix]]:
+    """Returns the k-core, and the users who fall outside it."""
     pairs, counted = whole.matrix.nnz, whole.matrix
     if by_period and whole.events and whole.events.returned is not None:
         # What was sent back in the end still counts at an earlier cut.
         ever = Matrix.of_events(whole.events)
         counted = from_rows(ever.lengths(EVERYTHING), ever.indices, np.ones(len(ever.indices), bool), ever.items)
-    log = shrink(whole, *k_core(counted, options.min_user, options.min_item))
+    users, items = k_core(counted, options.min_user, options.min_item)
+    outside = _rows_of(whole, np.flatnonzero(~users))
+    log = shrink(whole, users, items)
     log = replace(log, dropped=log.dropped | {"below_min_user_or_item": pairs - log.matrix.nnz})
     if not log.matrix.nnz:
         raise InputError(_nothing_left(log.dropped, options))
@@ -172,7 +178,18 @@ def _filtered(whole: Log, options: PrepareOptions, by_period: bool) -> Log:
     values = log.matrix.data
     if values.dtype != bool and not np.fmin.reduce(values) < np.fmax.reduce(values):
         log = replace(log, matrix=pattern(log.matrix), events=log.events and replace(log.events, ratings=None))
-    return log
+    return log, outside
+
+
+def _rows_of(log: Log, users: NDArray[np.int64]) -> tuple[pa.Array, Matrix]:
+    """Returns these users' ids, and a copy of all their items, liked or not."""
+    rows = pattern(log.matrix[users])
+    if log.disliked:
+        disliked = log.disliked.take(users)
+        rows += from_rows(
+            disliked.lengths(EVERYTHING), disliked.indices, np.ones(len(disliked.indices), bool), disliked.items
+        )
+    return log.user_ids.take(users), Matrix.from_lengths(np.diff(rows.indptr)[:, None], rows.indices, rows.shape[1])
 
 
 def _split_by_user(log: Log, options: PrepareOptions) -> tuple[Log, Matrix]:

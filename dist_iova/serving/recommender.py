@@ -4,6 +4,7 @@ import threading
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -16,7 +17,7 @@ from dist_iova.errors import InputError
 from dist_iova.parallel.group import Group
 from dist_iova.runs.folder import RunFolder
 from dist_iova.serving.filters import Filters
-from dist_iova.serving.histories import Histories, require_serves_cold_users, store_to_serve
+from dist_iova.serving.histories import Histories, require_serves_cold_users, store_to_serve, union
 from dist_iova.serving.id_index import IdIndex, id_array, is_collection
 from dist_iova.serving.item_table import ItemTable
 from dist_iova.serving.lists import Lists, Popular, check_k, make_lists, warn_of_cold_users
@@ -112,11 +113,17 @@ class Recommender:
         return Histories.of_log(self.run.served, histories)
 
     def look_up(self, users: Any) -> Histories:
-        """Loads these users' histories from the store. An unknown user's is empty."""
+        """Loads these users' histories from the store. An unknown user's is empty, but hides what a filter dropped."""
         if not is_collection(users):
             raise InputError(f"users is a {type(users).__name__}. Give a list of ids.")
         users = list(users)
-        return self._stored.take(np.array(self._users.places(users), np.int64), id_array(users))
+        places = np.array(self._users.places(users), np.int64)
+        found = self._stored.take(places, id_array(users))
+        if places.min(initial=0) >= 0 or self._dropped is None:
+            return found
+        index, rows = self._dropped
+        dropped = rows.take(np.where(places < 0, index.places(users), -1), found.ids)
+        return replace(found, disliked=union(found.disliked, dropped.matrix))
 
     def rank(self, histories: Histories, k: int, filters: Filters) -> tuple[list[Lists], Counter[str]]:
         """Returns the histories' lists, a block of users at a time, and counts of what was done."""
@@ -160,6 +167,13 @@ class Recommender:
     @cached_property
     def _stored(self) -> Histories:
         return Histories.of_store(self.run.served, self._store)
+
+    @cached_property
+    def _dropped(self) -> tuple[IdIndex, Histories] | None:
+        if self._store.dropped_users is None:
+            return None
+        ids, rows = self._store.dropped_users
+        return IdIndex(ids, "user"), Histories(ids, rows, self._stored.items, run_items=self._stored.run_items)
 
     @cached_property
     def _users(self) -> IdIndex:

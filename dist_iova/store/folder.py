@@ -34,7 +34,11 @@ from dist_iova.store.periods import standing
 
 VERSION = 2
 _ARRAYS = "offsets", "trained", *COLUMNS  # of a matrix, each in a file of its name
-_EVENTS, _DISLIKED = "event_", "disliked_"  # what the names of the other matrices' files begin with
+_EVENTS, _DISLIKED, _DROPPED = (
+    "event_",
+    "disliked_",
+    "dropped_",
+)  # the prefixes of the other matrices' files
 _UNREACHABLE_FILE, _ITEM_TABLE_FILE = "unreachable.npy", "item_table.parquet"
 
 
@@ -97,12 +101,15 @@ class Store:
         dated: bool = False,
         recorded: Matrix | None = None,
         disliked: Matrix | None = None,
+        dropped_users: tuple[pa.Array, Matrix] | None = None,
         item_table: pa.Table | None = None,
     ) -> "Store":
         """Write a store. `notes` join the matrix's own counts in the summary."""
         summary = StoreSummary.model_validate(counts_of(matrix, dated=dated) | notes)
         events = recorded or matrix.events
         matrices = {"": matrix, _EVENTS: events and replace(events, trained=None), _DISLIKED: disliked}
+        if dropped_users and len(dropped_users[1].indices):
+            matrices[_DROPPED] = dropped_users[1]
         arrays = {f"{kind}{name}.npy": getattr(each, name, None) for kind, each in matrices.items() for name in _ARRAYS}
         with staged_folder(path) as folder:
             for name, array in (arrays | {_UNREACHABLE_FILE: unreachable}).items():
@@ -110,6 +117,8 @@ class Store:
                     np.save(folder / name, array)
             write_ids(folder / USERS_FILE, user_ids)
             write_ids(folder / ITEMS_FILE, item_ids)
+            if dropped_users and _DROPPED in matrices:
+                write_ids(folder / f"{_DROPPED}{USERS_FILE}", dropped_users[0])
             if item_table is not None:
                 pq.write_table(item_table, folder / _ITEM_TABLE_FILE)
             fingerprints = {file.name: sha256(file) for file in sorted(folder.iterdir())}
@@ -179,6 +188,12 @@ class Store:
     def disliked(self) -> Matrix | None:
         """Each user's items that were rated too low or sent back, as the training part."""
         return self._matrix(_DISLIKED)
+
+    @cached_property
+    def dropped_users(self) -> tuple[pa.Array, Matrix] | None:
+        """The users whom a filter removed, and all their items as the training part."""
+        rows = self._matrix(_DROPPED)
+        return (read_ids(self.folder / f"{_DROPPED}{USERS_FILE}"), rows) if rows else None
 
     @property
     def has_test_file(self) -> bool:

@@ -85,6 +85,16 @@ def test_a_history_means_the_same_everywhere_and_what_was_disliked_is_never_list
     assert bool(set(pairs(pa.table(log))) & set(pairs(given))) == repeats
 
 
+def test_a_user_whom_a_filter_dropped_is_not_given_their_own_items(shop, tmp_path):
+    log, _, run = shop
+    store = dist_iova.prepare(log, tmp_path / "data", min_rating=3, min_user=10, min_item=5, split="held-out-users")
+    assert 1 < len(store.user_ids) < 100
+    for each in (run, dist_iova.train(store, tmp_path / "run", model="pop", quiet=True)):
+        lists = pairs(dist_iova.load(each).recommend(users=range(102), k=60))
+        assert {100, 101} <= {user for user, _ in lists}
+        assert not set(lists) & set(pairs(pa.table(log)))
+
+
 def test_an_export_says_what_each_user_disliked(shop, listed, tmp_path):
     _, store, run = shop
     assert dist_iova.export(run, tmp_path / "export", only="users")["reading"]["min_rating"] == 3
