@@ -137,7 +137,7 @@ class RunFolder:
         refit = self.found_at(self.path / REFIT)
         if refit is None or refit.data.refit_of is None:
             return self.data.refit and self.data.summary.validation > 0
-        return not refit.finished or refit.data.refit_of != self.best_epoch
+        return self.data.refit and (not refit.finished or refit.data.refit_of != self.best_epoch)
 
     @classmethod
     def _read(cls, path: Location) -> "RunFolder":

@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -81,3 +82,10 @@ def test_a_new_run_that_fails_with_nothing_saved_leaves_nothing(tmp_path):
     with pytest.raises(dist_iova.DistIovaError, match="diverged"):
         dist_iova.train(store, tmp_path / "run", settings=settings, quiet=True)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_refit_that_is_given_up_is_not_awaited(copy, store):
+    refit = RunFolder.open(copy / "refit")
+    replace(refit, finished=False)._write_manifest()
+    run = dist_iova.train(store, copy, resume=True, refit=False, quiet=True)
+    assert run.require_finished().served is run
