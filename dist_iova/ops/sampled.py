@@ -194,8 +194,8 @@ def head(
     shifts = (bias.values[negatives] + correction[negatives]).masked_fill_(negatives < 0, -torch.inf)
     others = ops.product(hidden, drawn)
     if len(negatives):  # a user's own item is no negative for that user
-        cells = row * len(negatives) + place.clamp(0, len(negatives) - 1)
-        others.view(-1).index_add_(0, cells, torch.where(is_negative, -torch.inf, 0.0))
+        places = row * len(negatives) + place.clamp(0, len(negatives) - 1)
+        others.view(-1).index_add_(0, places, torch.where(is_negative, -torch.inf, 0.0))
     # Either loss overwrites the logits with their gradient.
     loss = (
         _bernoulli(ops, own, others, shifts, sample)

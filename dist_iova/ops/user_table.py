@@ -30,5 +30,5 @@ class UserTable(nn.Module):
         return vectors if sink is None else tapped(vectors, lambda gradient: sink(users, gradient))
 
     def of(self, users: Tensor) -> Tensor:
-        """For scoring. A stranger's is zero."""
+        """For scoring. A cold user's is zero."""
         return self.values[users] * (users != COLD_USER)[:, None]

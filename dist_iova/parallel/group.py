@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +16,6 @@ from torch import Tensor
 
 from dist_iova.errors import DistIovaError, InputError
 
-T = TypeVar("T")
 
 CollectiveHook = Callable[[Callable[[], object], float], None]
 """Carries out a collective in which this worker sends so many bytes. It may also time it, or keep it to repeat."""
@@ -138,18 +137,18 @@ class Group:
         dist.gather(filled, chunks)
         return torch.cat(chunks) if chunks else tensor
 
-    def all_gather_object(self, value: T) -> list[T]:
+    def all_gather_object[T](self, value: T) -> list[T]:
         """A small Python value from each worker."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
         return values
 
-    def run_on_all(self, work: Callable[[], T]) -> list[T]:
+    def run_on_all[T](self, work: Callable[[], T]) -> list[T]:
         """Each worker's result. A refusal on one is raised on all, so that none is left waiting for it."""
         return [_accepted(outcome) for outcome in self.all_gather_object(_outcome(work))]
 
-    def run_on_leader(self, work: Callable[[], T]) -> T:
+    def run_on_leader[T](self, work: Callable[[], T]) -> T:
         """As `run_on_all`, for work that the leader does alone."""
         outcomes: list[Any] = [_outcome(work) if self.is_leader else None]
         if self.size > 1:

@@ -51,7 +51,7 @@ def _read(
     chooser = ColumnChooser(LogOptions.of(options or {}), columns, stored=summary.reading, in_order=in_order)
     log = read_log(sources, chooser)
     matrix = split(log.matrix, hold_out=False, seed=0, weights=log.weights)
-    events = log.standing_events
+    events = log.unreturned_events
     if events and "time" not in log.layout:  # its times are row numbers, and NaN says that only the order is known
         events = replace(events, times=np.full(len(events.indices), np.nan))
     return log, replace(matrix, events=events)

@@ -36,7 +36,7 @@ class Log:
     dated: bool
 
     @property
-    def standing_events(self) -> Matrix | None:
+    def unreturned_events(self) -> Matrix | None:
         """The events behind `matrix`: those that were never taken back."""
         if self.events is None or self.events.returned is None:
             return self.events

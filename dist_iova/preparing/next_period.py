@@ -12,7 +12,7 @@ from dist_iova.errors import InputError
 from dist_iova.store.chunks import tally
 from dist_iova.store.manifest import Periods
 from dist_iova.store.matrix import Matrix
-from dist_iova.store.periods import existing, standing
+from dist_iova.store.periods import existing, unreturned
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ def choose_periods(
     notes.append(f"validation from {_spelt(validation, dated)} ({_told(validators, validation != candidates[0])})")
     periods = rules.model_copy(update={"validation": validation, "test": test, "end": end + 1 if tested else end})
     if max(rules.min_user, rules.min_item) > 1:
-        training = Matrix.of_events(standing(events, (validation, validation, validation)))
+        training = Matrix.of_events(unreturned(events, (validation, validation, validation)))
         if existing(training, periods)[0].sum() < least_users:
             raise UnfitTimesError("--min-user and --min-item leave too few users before the validation period")
     log.info("Split next-period: %s.", "; ".join(notes[::-1]))

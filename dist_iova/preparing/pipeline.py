@@ -26,7 +26,7 @@ from dist_iova.store.ids import as_text, positions
 from dist_iova.store.k_core import item_counts, k_core
 from dist_iova.store.manifest import Periods
 from dist_iova.store.matrix import EVERYTHING, TEST, Matrix
-from dist_iova.store.periods import divided, standing
+from dist_iova.store.periods import divided, unreturned
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ def prepare_store(
     if periods and log.events:
         recorded = divided(log.events, periods.ends)
         recorded = given.appended_to(recorded, periods.test) if given else recorded
-        matrix, notes["periods"] = Matrix.of_events(standing(recorded, periods.ends)), periods
+        matrix, notes["periods"] = Matrix.of_events(unreturned(recorded, periods.ends)), periods
     elif kind == "held-out-users":
         log, matrix = _split_by_user(log, options)
     else:
@@ -207,7 +207,7 @@ def _split_by_user(log: Log, options: PrepareOptions) -> tuple[Log, Matrix]:
 
 def _with_events(matrix: Matrix, log: Log, given: GivenTest | None) -> Matrix:
     """Each event goes to the part of its pair."""
-    if (events := log.standing_events) is None:
+    if (events := log.unreturned_events) is None:
         return matrix
     assert events.times is not None
     after, events = events.times.max() + 1, split_like(events, matrix)

@@ -132,7 +132,7 @@ class Recommender:
             return list(make_lists(self.model, self._popular, histories, filters, k, self._group, counts)), counts
 
     def narrowed(self, allow: Any, deny: Any, where: Any, per: str | None = None) -> Filters:
-        """Returns the standing filters with those of one call."""
+        """Returns the loaded filters with those of one call."""
         return self.filters.narrowed(self.items, allow, deny).by_columns(lambda: self.item_table, where, per)
 
     def details(self, per: str | None, titles: bool) -> dict[str, pa.Array]:

@@ -1,4 +1,4 @@
-"""Works on a scipy matrix a bounded piece at a time, so that no step needs a second copy of the events."""
+"""Works on a scipy matrix a bounded chunk at a time, so that no step needs a second copy of the events."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -20,7 +20,7 @@ class Chunk(NamedTuple):
 
     @property
     def owners(self) -> NDArray[np.int64]:
-        """Each event's user, counted from the piece's first."""
+        """Each event's user, counted from the chunk's first."""
         return np.repeat(np.arange(len(self.lengths)), self.lengths)
 
     def tally(self, marked: NDArray[np.bool_]) -> NDArray[np.int64]:
@@ -34,18 +34,18 @@ def tally(marked: NDArray[np.bool_], offsets: NDArray[np.integer]) -> NDArray[np
 
 
 def edges(starts: NDArray[np.integer]) -> list[int]:
-    """Returns the rows at which to cut a matrix into bounded pieces, from the offsets of its rows."""
+    """Returns the rows at which to cut a matrix into bounded chunks, from the offsets of its rows."""
     inner = np.searchsorted(starts, np.arange(0, starts[-1], _EVENTS_AT_ONCE))
     return sorted({0, *inner.tolist(), len(starts) - 1})
 
 
 def chunks(matrix: sp.csr_array, step: str) -> Iterator[Chunk]:
-    """Yields pieces of whole users. `step` names the work in the progress display."""
+    """Yields chunks of whole users. `step` names the work in the progress display."""
     return chunks_of(matrix.indptr, step)
 
 
 def chunks_of(starts: NDArray[np.integer], step: str) -> Iterator[Chunk]:
-    """Yields pieces of whole users, from the offsets of their rows."""
+    """Yields chunks of whole users, from the offsets of their rows."""
     first = 0
     with showing(step, lambda: starts[first] / max(starts[-1], 1)):
         for first, last in pairwise(edges(starts)):

@@ -30,7 +30,7 @@ from dist_iova.store.cache import mirrored
 from dist_iova.store.ids import ITEMS_FILE, USERS_FILE, positions, read_ids, write_ids
 from dist_iova.store.manifest import StoredColumns, StoreManifest, StoreSummary, Times
 from dist_iova.store.matrix import COLUMNS, TEST, VALIDATION, Matrix, Parts
-from dist_iova.store.periods import standing
+from dist_iova.store.periods import unreturned
 
 VERSION = 2
 _ARRAYS = "offsets", "trained", *COLUMNS  # of a matrix, each in a file of its name
@@ -176,7 +176,7 @@ class Store:
         if pairs is None:
             raise InputError(f"{self.path / 'store.json'} names no matrix. Prepare the store again.")
         if events and periods and events.returned is not None:
-            events = standing(events, periods.ends)
+            events = unreturned(events, periods.ends)
         return replace(pairs, events=events and replace(events, trained=pairs.trained))
 
     @cached_property

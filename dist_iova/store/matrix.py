@@ -92,7 +92,7 @@ class Matrix:
         """Returns the part of each entry."""
         return np.repeat(np.tile(np.arange(PARTS, dtype=np.int8), self.users), np.diff(self.offsets))
 
-    def pieces(self) -> Iterator[tuple[slice, slice]]:
+    def chunks(self) -> Iterator[tuple[slice, slice]]:
         """Yields a bounded number of whole users at a time, with the places of their entries."""
         for first, last in pairwise(edges(self.row_offsets)):
             yield slice(first, last), slice(self.row_offsets[first], self.row_offsets[last])
@@ -120,7 +120,7 @@ class Matrix:
     def renumbered(self, new_index: NDArray[np.int32], items: int) -> "Matrix":
         """Returns the same rows over another catalogue, less the entries whose new index is negative."""
         indices = np.empty_like(self.indices)
-        for _, places in self.pieces():
+        for _, places in self.chunks():
             indices[places] = new_index[self.indices[places]]
         events = self.events and self.events.renumbered(new_index, items)
         return replace(self, indices=indices, items=items, events=events).without(indices < 0)
@@ -135,7 +135,7 @@ class Matrix:
         """Returns a copy with each entry in the part given. It leaves `events` as they are."""
         columns = {name: np.empty_like(array) for name, array in self.columns.items()}
         offsets = np.zeros_like(self.offsets)
-        for users, places in self.pieces():
+        for users, places in self.chunks():
             span = (self.owners(users) - users.start) * PARTS + parts[places]
             if self.times is None:
                 order = np.argsort(span << 32 | self.indices[places], kind="stable")
@@ -150,7 +150,7 @@ class Matrix:
     def parts_in(self, pairs: "Matrix") -> NDArray[np.int8]:
         """Returns, for each entry, the part of its user and item in `pairs`, which has them all."""
         found, parts = np.empty(len(self.indices), np.int8), pairs.parts()
-        for users, places in self.pieces():
+        for users, places in self.chunks():
             theirs = slice(pairs.row_offsets[users.start], pairs.row_offsets[users.stop])
             keys = pairs.owners(users) << 32 | pairs.indices[theirs]
             order, wanted = np.argsort(keys, kind="stable"), self.owners(users) << 32 | self.indices[places]
@@ -169,8 +169,8 @@ class Matrix:
         return self.lengths(TRAIN) * (True if self.trained is None else self.trained)
 
     def in_training(self, array: NDArray[Any]) -> Iterator[NDArray[Any]]:
-        """Yields the training entries of one of the columns, a bounded piece at a time."""
-        for users, places in self.pieces():
+        """Yields the training entries of one of the columns, a bounded chunk at a time."""
+        for users, places in self.chunks():
             sizes = np.diff(self.offsets[PARTS * users.start : PARTS * users.stop + 1])
             chosen = np.zeros(len(sizes), bool)
             chosen[TRAIN.start :: PARTS] = True if self.trained is None else self.trained[users]
@@ -205,7 +205,7 @@ class Matrix:
         size, done, sizes, parts = len(self.indices), 0, np.zeros((self.users, PARTS), np.int64), self.parts()
         indices, weights = np.empty(size, np.int32), np.empty(size, np.float32)
         ratings = None if self.ratings is None else np.empty(size, np.float32)
-        for users, places in self.pieces():
+        for users, places in self.chunks():
             keys = ((self.owners(users) - users.start) * PARTS + parts[places]) << 32 | self.indices[places]
             order = np.argsort(keys)
             firsts = np.flatnonzero(np.diff(keys[order], prepend=-1))

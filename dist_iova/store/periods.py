@@ -21,7 +21,7 @@ def divided(events: Matrix, ends: Ends) -> Matrix:
     return replace(events, offsets=np.append(0, -np.diff(np.stack(later, axis=1)).cumsum()))
 
 
-def standing(events: Matrix, ends: Ends) -> Matrix:
+def unreturned(events: Matrix, ends: Ends) -> Matrix:
     """Returns `divided` events, less those that had been taken back by the end of their own part."""
     events = divided(events, ends)
     if events.returned is None:

@@ -11,7 +11,7 @@ from dist_iova.errors import InputError
 from dist_iova.store.folder import Store, counts_of
 from dist_iova.store.manifest import Periods
 from dist_iova.store.matrix import EVERYTHING, PARTS, TEST, TRAIN, VALIDATION, Matrix, Parts
-from dist_iova.store.periods import existing, standing
+from dist_iova.store.periods import existing, unreturned
 
 Places = NDArray[np.int64]  # in a matrix's `indices`
 
@@ -40,7 +40,7 @@ def whole_input(store: Store) -> Store:
         return _as_of(store, periods, periods.end)
     assert root.recorded is not None
     cut = periods.test if store.has_test_file else periods.end
-    return _view(whole_input, (root,), Matrix.of_events(standing(root.recorded, (cut, cut, periods.end))))
+    return _view(whole_input, (root,), Matrix.of_events(unreturned(root.recorded, (cut, cut, periods.end))))
 
 
 def earlier_period(store: Store, steps: int) -> Store:
@@ -115,7 +115,7 @@ def _as_of(store: Store, periods: Periods, cut: float) -> Store:
         return store
     root = store.root
     assert root.recorded is not None
-    pairs = Matrix.of_events(standing(root.recorded, (cut, max(cut, periods.test), periods.end)))
+    pairs = Matrix.of_events(unreturned(root.recorded, (cut, max(cut, periods.test), periods.end)))
     users, items = existing(pairs, periods)
     if not users.any():
         raise InputError(f"{root.path} has no events to train on before that period. Ask for fewer --periods.")

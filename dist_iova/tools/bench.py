@@ -81,7 +81,7 @@ def bench(
                 way: machine.with_peak_memory(device, _measure_yardstick, yardstick, store, way, run) for way in ways
             }
             for task in ("train", f"top{TOP_K}"):
-                fastest = max(figures[f"{task}_users_per_s"] for figures in report["yardstick"].values())
+                fastest = max(results[f"{task}_users_per_s"] for results in report["yardstick"].values())
                 report[f"{task}_over_yardstick"] = report[f"{task}_users_per_s"] / fastest
     return report
 
@@ -187,5 +187,5 @@ def _measure_yardstick(path: Path, store: Store, way: str, run: RunFolder) -> di
     arrays = np.ones(offsets[-1], np.float32), np.concatenate(list(matrix.in_training(matrix.indices))), offsets
     csr = sp.csr_matrix(arrays, (matrix.users, matrix.items))
     steps = 50 if torch.cuda.is_available() else max(1, 2500 // batch_size)
-    figures: dict[str, Any] = _import(path).measure(csr, run.config.model.name, way, batch_size, steps)
-    return figures
+    results: dict[str, Any] = _import(path).measure(csr, run.config.model.name, way, batch_size, steps)
+    return results

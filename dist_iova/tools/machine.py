@@ -50,7 +50,7 @@ def bytes_per_second(device: torch.device) -> float:
 
 
 def with_peak_memory(device: torch.device, work: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, Any]:
-    """`work`'s figures and `peak_memory_gib`: of the GPU's tensors, or resident in a process that does nothing else."""
+    """`work`'s results and `peak_memory_gib`: of the GPU's tensors, or resident in a process that does nothing else."""
     if device.type == "cuda":
         gc.collect()
         torch.compiler.reset()
@@ -58,5 +58,5 @@ def with_peak_memory(device: torch.device, work: Callable[..., dict[str, Any]], 
         torch.cuda.reset_peak_memory_stats()
         return {**work(*arguments), "peak_memory_gib": memory.peak(device) / memory.GIB}
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        figures = pool.submit(work, *arguments).result()
-        return {**figures, "peak_memory_gib": pool.submit(memory.peak, device).result() / memory.GIB}
+        results = pool.submit(work, *arguments).result()
+        return {**results, "peak_memory_gib": pool.submit(memory.peak, device).result() / memory.GIB}

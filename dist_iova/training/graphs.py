@@ -76,7 +76,7 @@ class Graphs:
     def _begin_graph(self, recording: list[Work]) -> None:
         graph = torch.cuda.CUDAGraph()
         recording.append(graph.replay)
-        # NCCL's watchdog and the streaming feed use CUDA from other threads meanwhile.
+        # NCCL's watchdog and the streaming loader use CUDA from other threads meanwhile.
         self._capture.enter_context(
             torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
         )
