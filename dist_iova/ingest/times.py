@@ -87,7 +87,7 @@ def _iso(text: str) -> str:
     return rf"""CASE WHEN regexp_matches({text}, '^\d{{4}}[-/]') THEN coalesce(
         CASE WHEN NOT contains({text}, ' BST') THEN epoch_ns(try_cast({text} AS TIMESTAMPTZ_NS)) END,
         epoch_ns(try_cast({respelt} AS TIMESTAMPTZ_NS)),
-        {_nanoseconds(f"try_cast({text} AS TIMESTAMPTZ)")}) END"""
+        {_nanoseconds(f"try_cast({respelt} AS TIMESTAMPTZ)")}) END"""
 
 
 def _nanoseconds(stamp: str) -> str:

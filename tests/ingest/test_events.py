@@ -227,7 +227,9 @@ def test_one_date_shows_whether_the_day_or_the_month_comes_first_in_all_parts(fo
 
 
 def test_a_date_that_nanoseconds_cannot_count_is_the_first_or_the_last():
-    rows = read(log_with(time=["0001-01-01T00:00:00Z", "9999-12-31", "31 Dec 9999", "1.7e9", "1700000000.5"]))[1]
+    rows = read(
+        log_with(time=["0001-01-01T00:00:00Z", "9999-12-31 00:00:00 Z", "31 Dec 9999", "1.7e9", "1700000000.5"])
+    )[1]
     assert list(rows.time // 10**8) == [-92 * 10**9, 92 * 10**9, 92 * 10**9, 17 * 10**9, 17 * 10**9 + 5]
 
 
