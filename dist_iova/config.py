@@ -65,6 +65,7 @@ class TrainingDefaults(NamedTuple):
     patience: int | None = None
     batch_size: int | None = None
     batches: int = 32  # in an epoch, which the usual batch size aims at
+    validated_scores: int = 1 << 30  # users × items, which the usual validation sample aims at
     metric: str = "ndcg@10"
     head: Literal["exact", "sampled"] = "exact"
 

@@ -33,6 +33,7 @@ from dist_iova.store.rows import Rows
 _SHARES = tuple(tenths / 10 for tenths in range(1, 10))
 _LONG_HISTORY = 50  # events a user
 _SAMPLED_FROM = 1 << 15  # items
+_MANY_USERS = 1 << 14
 _ROWS_AT_LEAST = 128  # of a product with the head, which would else wait on memory
 
 
@@ -47,6 +48,8 @@ class IovaPlusSettings(IovaSettings):
     dropout: Fraction | Auto = "auto"  # type: ignore[assignment]
     beta: NonNegativeFloat | Auto = "auto"  # type: ignore[assignment]  # for a history of the mean length
     optimizer: _OptimizerSettings = _OptimizerSettings()
+    autoencoder_steps: PositiveInt | Auto = "auto"  # type: ignore[assignment]
+    discriminator_steps: PositiveInt | Auto = "auto"  # type: ignore[assignment]
     averaged_epochs: PositiveInt | Auto = "auto"
     neighbours: PositiveInt | Auto = "auto"
     penalty: PositiveFloat | Auto = "auto"
@@ -62,28 +65,38 @@ class IovaPlusSettings(IovaSettings):
         while neighbours > 32 and data.items * neighbours**2 > 1 << 30:
             neighbours //= 2
         rate = 2e-3 if long else min(max(2 / data.training_users**0.5, 2e-3), 8e-3)
+        large = _is_large_and_sparse(data)
         return self.filled(
+            autoencoder_steps=4 if large else 1,
+            discriminator_steps=1 if large else 2,
             depth=3 if long and not self.encoder_layers else 0,
-            dropout=0.6 if long else 0.5,
+            dropout=0.6 if long else 0.3 if large else 0.5,
             beta=0.5 if long else 0.6,
             averaged_epochs=6 if long else 3,
             neighbours=neighbours,
             penalty=(4 if long else 9) * root,
             penalty_power=0.5 if long else 0.0,
             power=1.0 if long else 0.5,
-        ).model_copy(update={"optimizer": self.optimizer.filled(learning_rate=rate)})
+        ).model_copy(update={"optimizer": self.optimizer.filled(learning_rate=2.5 * rate if large else rate)})
 
     def first_share(self, data: Statistics) -> float:
         """Return the share from which validation starts."""
         return float(self.filled(share=0.5 if _has_long_histories(data) else 0.3).share)
 
     def training_defaults(self, data: Statistics) -> TrainingDefaults:
+        if _is_large_and_sparse(data):
+            return TrainingDefaults(patience=4, validated_scores=1 << 27, head="sampled")
         head: Literal["exact", "sampled"] = "sampled" if data.items >= _SAMPLED_FROM else "exact"
         return TrainingDefaults(batches=32 if _has_long_histories(data) else 64, head=head)
 
 
 def _has_long_histories(data: Statistics) -> bool:
     return data.events >= _LONG_HISTORY * data.training_users
+
+
+def _is_large_and_sparse(data: Statistics) -> bool:
+    """Most items are then rare, and larger steps with less dropout reach the same score in half the epochs."""
+    return data.items >= _SAMPLED_FROM and data.training_users >= _MANY_USERS and not _has_long_histories(data)
 
 
 class IovaPlus(Iova):

@@ -3,11 +3,13 @@ import pytest
 import torch
 
 import dist_iova
+from dist_iova import models
 from dist_iova.ops import item_item
 from dist_iova.ops.constraints import Constraints
 from dist_iova.ops.select import open_catalogue
 from dist_iova.preparing.synthetic import planted_tastes
 from dist_iova.store.rows import Rows
+from dist_iova.training.planning.resolve import resolve_for_data
 from dist_iova.training.shared_rows import SharedRows
 from helpers import ALONE, rows_of, run_epoch, trainer_for
 
@@ -83,3 +85,19 @@ def test_the_scoring_weights_are_a_moving_average_of_the_trained_ones(store):
     run_epoch(trainer)
     assert not torch.equal(first, trained)
     torch.testing.assert_close(average, 0.25 * first + 0.75 * trained)
+
+
+@pytest.mark.parametrize(
+    ("users", "items", "events", "wanted"),
+    [
+        (30_000, 41_000, 730_000, (1024, 4, 3273, 0.02, 4)),
+        (3_000, 41_000, 73_000, (64, 11, 20_000, 0.008, 1)),
+        (30_000, 41_000, 3_000_000, (1024, 17, 20_000, 0.002, 1)),
+    ],
+)
+def test_only_large_sparse_data_gets_the_short_schedule(store, users, items, events, wanted):
+    sizes = {"users": users, "training_users": users, "items": items, "train": events}
+    config = resolve_for_data(models.configure({}), store.summary.model_copy(update=sizes))
+    train, model = config.train, config.model
+    found = train.batch_size, train.patience, train.validation_users, model.optimizer.learning_rate
+    assert (*found, model.autoencoder_steps) == pytest.approx(wanted)

@@ -13,7 +13,6 @@ from dist_iova.ops.select import choose_kernels
 from dist_iova.store.manifest import StoreSummary
 from dist_iova.training.planning.memory import Planner, outline
 
-_VALIDATED_SCORES = 1 << 30  # users × items, in one validation
 _VALIDATED_USERS = 2_000, 20_000  # at least, at most
 
 
@@ -38,7 +37,7 @@ def resolve_for_data(config: Config, summary: StoreSummary) -> Config:
     train = train.filled(
         epochs=own.epochs or (1000 if validated else epochs_for(800, 20, 60)),
         patience=own.patience or epochs_for(500, 5, 50),
-        validation_users=min(max(_VALIDATED_SCORES // data.items, _VALIDATED_USERS[0]), _VALIDATED_USERS[1]),
+        validation_users=min(max(own.validated_scores // data.items, _VALIDATED_USERS[0]), _VALIDATED_USERS[1]),
         metric=own.metric,
         head=own.head,
     )
