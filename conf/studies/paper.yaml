@@ -17,12 +17,12 @@ data:
 # On MovieLens-1M most models have a recipe or defaults that were chosen on its validation split.
 models:
   - {label: IOVA-CF, model: iova, tune: &search {trials: 10}, per_data: {ml-1m: {tune: null}}}
-  - label: IOVA-CF as worded
+  - label: The paper's recipe # with Adam for its SGD, which does not train under its patience: see conf/iova-paper.yaml
     recipe: iova-paper
-    group: worded
+    group: paper
     tune:
       trials: 4
-      space: {model.optimizer.learning_rate: {low: 0.003, high: 0.3, log: true}, train.batch_size: [64, 128, 256]}
+      space: {model.optimizer.learning_rate: {low: 0.0003, high: 0.003, log: true}, train.batch_size: [64, 128, 256]}
     settings: {model.latent: 100, model.beta: 1, model.dropout: 0.5}
 
   - {label: Pop, model: pop, group: baseline}
@@ -51,7 +51,11 @@ models:
     group: baseline
     tune: *search
     per_data: {ml-1m: {recipe: ml-1m-recvae, tune: null}, book-crossing: {tune: {trials: 4}}}
-  - {label: EVCF, model: evcf, group: baseline, tune: {trials: 4}}
+  - label: EVCF
+    recipe: evcf-paper
+    group: baseline
+    tune: {trials: 4}
+    settings: {model.latent: 200} # so that the search keeps its authors' size
 
   - {label: IOVA-CF untuned, model: iova, group: ablation}
   - {label: ML, model: iova-ml, group: ablation}
