@@ -35,7 +35,7 @@ _SETTINGS = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}  # else `uv run` makes Ray up
 
 
 def longest_wait(limits: ParallelSettings) -> int:
-    """The seconds for which a job waits for nodes, or for its workers to do anything."""
+    """Return the seconds for which a job waits for nodes, or for its workers to do anything."""
     return max(2 * limits.timeout_seconds, _LEAST_START_SECONDS)
 
 
@@ -82,7 +82,7 @@ def _nodes() -> Nodes:
 
 
 def _scale_up(workers: int, seconds: float, stop_signal: Callable[[], int], device: str) -> None:
-    """Returns once the workers fit, or it is known that no nodes will come."""
+    """Ask the autoscaler for nodes, and return once the workers fit or it is known that no nodes will come."""
     import ray
     from ray.autoscaler.v2.utils import is_autoscaler_v2
 

@@ -45,7 +45,10 @@ class Watchdog:
         self._seconds, self._last_alive, self._last_busy = seconds, -float("inf"), time.monotonic()
 
     def note(self, heartbeats: set[bool]) -> None:
-        """Each heartbeat says whether its worker was busy. One that waits for an upload is alive but not busy."""
+        """Record the workers' heartbeats, each of which says whether its worker was busy.
+
+        A worker that waits for an upload is alive but not busy.
+        """
         if heartbeats:
             self._last_alive = time.monotonic()
         if any(heartbeats):

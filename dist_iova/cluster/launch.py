@@ -36,7 +36,7 @@ def local_device(wanted: str) -> torch.device:
 
 
 def is_follower() -> bool:
-    """Whether this is one of torchrun's later ranks, which run the whole command but skip what is done once."""
+    """Return whether this is one of torchrun's later ranks, which skip what a command does only once."""
     return dist.is_torchelastic_launched() and os.environ["RANK"] != "0"
 
 

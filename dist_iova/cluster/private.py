@@ -41,7 +41,7 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
 
 @contextmanager
 def private_cluster(cpus: int, gpus: int) -> Iterator[Path]:
-    """Yields a scratch folder that every worker sees."""
+    """Run a cluster for the time of the block, and yield a scratch folder that every worker sees."""
     short = None if len(tempfile.gettempdir()) + len("/ray12345678") <= _LONGEST_SOCKET_FOLDER else "/tmp"
     with tempfile.TemporaryDirectory(prefix="ray", dir=short, ignore_cleanup_errors=True) as scratch:
         # Ray asks the clouds' metadata services where it is, unless this file is in its home.

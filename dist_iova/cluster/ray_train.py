@@ -59,12 +59,12 @@ class Coordinator:
         return self._stop_signal
 
     def collect(self, stop_signal: int) -> tuple[list[Any], set[bool]]:
-        """The events and the heartbeats since the last call."""
+        """Return the events and the heartbeats since the last call, and note the driver's stop signal."""
         self._stop_signal, heartbeats, self._heartbeats = stop_signal, self._heartbeats, set()
         return [self._events.popleft() for _ in range(len(self._events))], heartbeats
 
     def fit(self, handle: Any, job: bytes, placement: Placement, limits: ParallelSettings) -> Any:
-        """The leader's result, or a DistIovaError."""
+        """Run the job under Ray Train, and return the first worker's result or a DistIovaError."""
         os.environ.update(_SETTINGS | dict(os.environ))
         from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
         from ray.train.torch import TorchTrainer
@@ -95,7 +95,10 @@ class Coordinator:
 
 
 def _no_retry_after_failure(coordinator: Any) -> Any:
-    """Ray Train would retry a bug as it does a lost worker. It does not retry a callback that raises."""
+    """Return a callback that stops Ray Train from retrying a worker's own failure.
+
+    Ray Train would retry a bug as it does a lost worker, but it does not retry a callback that raises.
+    """
     import ray
     from ray.train import UserCallback
 
@@ -149,7 +152,7 @@ def _work(coordinator: Any, job: bytes, placement: Placement) -> Any:
 
 
 def is_lost_peer(error: Exception) -> bool:
-    """Whether a peer has gone or is too late, for which gloo and NCCL may raise a plain RuntimeError."""
+    """Return whether a peer has gone or is too late, for which gloo and NCCL may raise a plain RuntimeError."""
     return isinstance(error, dist.DistError) or (type(error) is RuntimeError and bool(_LOST_PEER.search(str(error))))
 
 

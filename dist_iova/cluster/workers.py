@@ -52,14 +52,14 @@ class Placement(NamedTuple):
 
 
 def in_this_process(workers: Workers) -> bool:
-    """Whether a job runs where it was started. A Ray job does not: its driver has one thread on the head node."""
+    """Return whether a job runs where it was started. A Ray job does not, as its driver is on the head node."""
     # Ray sets the first in a job's driver, and the second if no --entrypoint-* option has reserved anything for it.
     on_head = {"RAY_JOB_CONFIG_JSON_ENV_VAR", "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"} <= os.environ.keys()
     return workers.most == 1 and not on_head
 
 
 def on_this_machine(workers: Count, device: str) -> tuple[int, str] | None:
-    """The number of workers and their device, if they will run on a private cluster."""
+    """Return the number of workers and their device, or None unless they will run on a private cluster."""
     wanted = Workers.parse(workers)
     connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
     if wanted.most == 1 or connected or _cluster_address() or dist.is_torchelastic_launched():
@@ -90,7 +90,7 @@ def local_device_type(wanted: str, workers: int) -> str:
 
 
 def checked_device(wanted: str, gpus: int, problem: Callable[[], str]) -> str:
-    """`wanted`, or the CPU for `auto` if there are GPUs and `problem` says why they cannot be used."""
+    """Return `wanted`, but the CPU for `auto` if there are GPUs and `problem` says why they cannot be used."""
     if wanted == "cpu" or not gpus or not (reason := problem()):
         return wanted
     if wanted == "cuda":
@@ -101,7 +101,7 @@ def checked_device(wanted: str, gpus: int, problem: Callable[[], str]) -> str:
 
 @cache  # torch says why only once
 def cuda_problem() -> str:
-    """Why CUDA does not start, or nothing. GPUs are counted without starting it, so even under too old a driver."""
+    """Return why CUDA does not start, or nothing. Counting GPUs would not tell: it works under too old a driver."""
     with warnings.catch_warnings(record=True, action="always") as reasons:
         if torch.cuda.is_available():
             return ""
@@ -118,7 +118,7 @@ def count_gpus(nodes: Nodes) -> int:
 
 
 def room_on(nodes: Nodes, device: str, cpus: int = 1) -> int:
-    """How many workers of so many CPUs fit."""
+    """Return how many workers with so many CPUs each fit on the nodes."""
     return sum(
         int(min(node.get("CPU", 0) // cpus, node.get("GPU", 0) if device == "cuda" else sys.maxsize)) for node in nodes
     )

@@ -43,7 +43,7 @@ def vector_maps(run: RunFolder, store: Store | None, titles: Titles, whose: str)
     ]
     names = [titles.get(each, each) for each in as_text(run.served.item_ids.take(items)).to_pylist()]
     users = None if store is None else np.sort(rng.permutation(store.matrix.users)[:MOST_POINTS])
-    vectors, tastes = run_vectors(run, store, users)
+    vectors, user_vectors = run_vectors(run, store, users)
     vectors = vectors[items]
     chosen = f"{len(items):,} items at random" if counts is None else f"The {len(items):,} most used items"
     item_map, members = mapped(chosen, vectors, names)
@@ -54,17 +54,17 @@ def vector_maps(run: RunFolder, store: Store | None, titles: Titles, whose: str)
     )
     section = Section("Items and users", note, maps=[item_map])
     section.tables["item-clusters"] = Table("Item clusters", {"cluster": "d", "items": ",d", "examples": TEXT}, rows)
-    if store is None or users is None or tastes is None:
+    if store is None or users is None or user_vectors is None:
         section.note += " Users are left out, because the store is not at hand."
         return section
 
     lengths = store.matrix.lengths(EVERYTHING)[users]
     ids = as_text(store.user_ids.take(users)).to_pylist()
-    user_map, members = mapped(f"{len(users):,} users at random", tastes, ids)
+    user_map, members = mapped(f"{len(users):,} users at random", user_vectors, ids)
     rows = []
     for number, own in enumerate(members, 1):
-        leaning = vectors @ (tastes[own].mean(0) - tastes.mean(0))
-        rows.append([number, len(own), np.median(lengths[own]), _listed(names, np.argsort(-leaning))])
+        affinity = vectors @ (user_vectors[own].mean(0) - user_vectors.mean(0))
+        rows.append([number, len(own), np.median(lengths[own]), _listed(names, np.argsort(-affinity))])
     columns = {"cluster": "d", "users": ",d", "median events": ",.0f"}
     columns["items that it favours more than others do"] = TEXT
     section.maps.append(user_map)

@@ -28,7 +28,7 @@ def study_report(file: Path, reference: str | None, titles: Titles) -> Report:
     study = StudyFolder(file.parent.resolve())
     manifest = study.manifest(file.stem)
     if reference is not None:
-        require_among("--reference", [reference], manifest.lines)
+        require_among("--reference", [reference], manifest.variants)
         manifest = manifest.model_copy(update={"reference": reference})
     results = [_Results(study, manifest, data) for data in manifest.data]
     if not any(each.scores for each in results):
@@ -44,7 +44,7 @@ class _Results:
     def __init__(self, study: StudyFolder, manifest: StudyManifest, data: str) -> None:
         summary = summarise(study, manifest, [data])
         self.name, self.data, self.study = data, manifest.data[data], study
-        self.variants, self.reference, self.metrics = manifest.lines, manifest.reference, manifest.metrics
+        self.variants, self.reference, self.metrics = manifest.variants, manifest.reference, manifest.metrics
         self.metric, self.missing = self.metrics[0], summary.missing
         self.scores = {row.label: row for row in summary.scores}
         self.folders = {

@@ -51,7 +51,7 @@ _RECENT_PERIODS = 0.25  # the half-life of what is popular now
 
 
 class Origin(NamedTuple):
-    """What a new run starts from."""
+    """The lineage, weights and seen events from which a new run starts."""
 
     lineage: Lineage = Lineage()
     weights: "RunFolder | None" = None  # the run to start from
@@ -106,7 +106,7 @@ class RunFolder:
 
     @classmethod
     def found_at(cls, path: Location) -> "RunFolder | None":
-        """The run there, however far it got."""
+        """Return the run at `path`, however far it got, or None if there is none."""
         return cls._read(path) if path.is_dir() and (path / MANIFEST).is_file() else None
 
     @classmethod
@@ -176,7 +176,7 @@ class RunFolder:
             return [json.loads(line) for line in self._metric_lines()]
 
     def _metric_lines(self) -> list[bytes]:
-        """Without a last line that was cut short."""
+        """Return the lines of `metrics.jsonl`, without a last one that was cut short."""
         path, checksum = self.path / METRICS_FILE, self.checksums.get(METRICS_FILE)
         with reading(path):
             whole, end, _ = (path.read_bytes() if checksum or path.is_file() else b"").rpartition(b"\n")
@@ -186,7 +186,7 @@ class RunFolder:
 
     @cached_property
     def weights(self) -> Snapshot[WeightsNotes]:
-        """The newest are the best: older ones stay only while a checkpoint refers to them."""
+        """The snapshot of the best weights. It is the newest: older ones stay only for a checkpoint's sake."""
         saved = Snapshot.complete_in(self.path / WEIGHTS)
         if not saved:
             fix = "Restore its weights folder." if self.finished else "Wait for its first epoch, or use --resume."
@@ -203,7 +203,7 @@ class RunFolder:
         return self.weights.notes.epoch
 
     def load_model(self, owners: Group) -> Model:
-        """With this worker's slice of the catalogue."""
+        """Return the model with its best weights, holding this worker's slice of the catalogue."""
         config, plain = models.configure(self.settings), self.config.train.kernels == "plain"
         if plain and owners.size > 1:
             raise InputError(f"{self.path} has plain kernels, which hold the whole catalogue. Give --layout users.")
@@ -231,7 +231,7 @@ class RunFolder:
 
     @cached_property
     def popularity(self) -> NDArray[Any] | None:
-        """What ranks the items for a user with no history: recent events on a next-period split, else `item_counts`."""
+        """The scores for a user with no history: recent events on a next-period split, else `item_counts`."""
         return self._array(RECENT_FILE) if RECENT_FILE in self.checksums else self.item_counts
 
     def _array(self, name: str) -> NDArray[Any]:
@@ -243,7 +243,7 @@ class RunFolder:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Its config as dotted keys."""
+        """The run's settings, as dotted keys."""
         return dict(flatten(self.config.model_dump(mode="json")))
 
     @property
@@ -270,18 +270,18 @@ class RunFolder:
         return self.metrics()[self.best_epoch - 1]
 
     def chosen_settings(self) -> dict[str, float]:
-        """What validation made of the model's `auto` settings."""
+        """Return the values that validation chose for the model's `auto` settings."""
         record, settings = self.best_record(), dict(self.config.model)
         found = {name: record.get(f"solve/{name}") for name, value in settings.items() if value == "auto"}
         return {f"model.{name}": value for name, value in found.items() if value is not None}
 
     def departed_events(self) -> NDArray[np.int64]:
-        """Hashes of the events that the runs before it were trained on, and that had left a later store."""
+        """Return hashes of the events that earlier runs were trained on, and that a later store lacked."""
         return self._array(DEPARTED_FILE) if self.data.warm_start else np.zeros(0, np.int64)
 
     @property
     def origin(self) -> Origin:
-        """What it started from, less the weights."""
+        """The lineage and the events that the run started from, without the weights."""
         files = (MOVED_FILE, DEPARTED_FILE) if self.data.warm_start else ()
         return Origin(self.lineage, None, {name: self._array(name) for name in files})
 
@@ -290,7 +290,7 @@ class RunFolder:
         return self.origin.training_view(store)
 
     def training_store(self, moved_to: Address | None = None) -> Store:
-        """The store that the run was trained on, and no other: another split could hold its training events out."""
+        """Return the store that the run was trained on. Any other could hold out its training events."""
         path = locate(moved_to or self.data.path)
         if moved_to is None and not path.exists():
             raise InputError(f"{self.path} was trained on {path}, which is gone. Give its new place with --data.")

@@ -61,7 +61,7 @@ def lock_run(address: Location, *, resume: bool) -> Iterator[Location]:
 
 
 def require_room_for_refit(folder: Location) -> None:
-    """An earlier refit may be replaced, but not something of the user's that has its name."""
+    """Refuse to put a refit where the user has something of that name. An earlier refit may be replaced."""
     found = RunFolder.found_at(folder / REFIT)
     ours = found.data.refit_of is not None if found else all(map(scratch_owner, entries(folder / REFIT)))
     if not ours or (folder / REFIT).is_file():
@@ -77,7 +77,7 @@ def _is_own(entry: Location) -> bool:
 
 
 def _check_contents(folder: Location, resume: bool) -> bool:
-    """Whether `folder` holds a run."""
+    """Return whether `folder` holds a run. Refuse other contents, and a run without `resume`."""
     if folder.is_dir() and (folder / MANIFEST).is_file():
         if not resume:
             raise InputError(f"{folder} already exists and holds a run. Give --resume, or choose another --out.")

@@ -64,7 +64,7 @@ class Part(Record):
 
 @dataclass(frozen=True)
 class Snapshot[Notes: Record]:
-    """It exists once its manifest does, which is written last and removed first."""
+    """A folder of tensors. It exists once its manifest does, which is written last and removed first."""
 
     path: Location
     parts: list[Part]
@@ -80,7 +80,7 @@ class Snapshot[Notes: Record]:
 
     @staticmethod
     def begun_in(folder: Location) -> list[Location]:
-        """Oldest first. Whatever else is in the folder is the user's."""
+        """Return the snapshots in `folder`, whole or not, oldest first. Whatever else is there is the user's."""
         return [path for path in entries(folder) if re.fullmatch(r"epoch-\d+(-batch-\d+)?", path.name)]
 
     @staticmethod
@@ -153,7 +153,7 @@ class Snapshot[Notes: Record]:
                     yield name, part.start, stored.get_tensor(name)
 
     def _files(self, items: range) -> Iterator[tuple[Part, Path]]:
-        """The checked files that a holder of `items` needs."""
+        """Yield the parts that a holder of `items` needs, each with its checked file."""
         for part in self.parts:
             if part is self.parts[0] or max(part.start, items.start) < min(part.stop, items.stop):
                 with verified(self.path / part.file, part.sha256) as file:
@@ -162,7 +162,7 @@ class Snapshot[Notes: Record]:
 
 @contextmanager
 def saving(path: Location) -> Iterator[None]:
-    """Around a write to a run in progress."""
+    """Report a failure to write `path`, which belongs to a run in progress."""
     try:
         yield
     except (OSError, SafetensorError, DistIovaError) as error:

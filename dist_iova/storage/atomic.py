@@ -72,7 +72,10 @@ def staged(path: Location, *, overwrite: bool = True) -> Iterator[Path]:
 
 @contextmanager
 def staged_folder(path: Location) -> Iterator[Path]:
-    """As `staged`, and never overwrites. An empty folder, which may be a mount, is filled in place."""
+    """Yield a local folder to write to, and put it in place if the block succeeds.
+
+    It never overwrites. An empty folder, which may be a mount, is filled in place.
+    """
     in_place = isinstance(path, Remote) or path.is_dir()
     with _local_scratch(path / "draft" if in_place else path) as scratch, explaining_full_disk(path):
         draft = scratch / "draft"
@@ -123,7 +126,7 @@ def _local_scratch(path: Location) -> Iterator[Path]:
 
 
 def _flush(draft: Path) -> None:
-    """Without this, a lost machine could leave the name without the content."""
+    """Write a file through to the disk, or a lost machine could leave its name without its content."""
     with draft.open("r+b") as file:
         os.fsync(file.fileno())
 

@@ -104,22 +104,23 @@ def _manifest(
                 source=identity, store=study.address_of(store.path), hash=store.hash, summary=store.summary
             )
         if known and known.source == identity:
-            arms = {label: experiment.stored(known.hash) for label, experiment in experiments[name].items()}
-            data[name] = known.model_copy(update={"arms": arms})
-    lines = {
+            stored = {label: experiment.stored(known.hash) for label, experiment in experiments[name].items()}
+            data[name] = known.model_copy(update={"experiments": stored})
+    variants = {
         each.label: StoredVariant(entry=each.entry.label, group=each.entry.group, swept=each.swept)
         for each in plan.variants()
     }
     head = plan.model_dump(include={"title", "seeds", "metrics", "reference"})
-    return StudyManifest(**head, lines=lines, unopened=tuple(name for name in plan.data if name not in data), data=data)
+    unopened = tuple(name for name in plan.data if name not in data)
+    return StudyManifest(**head, variants=variants, unopened=unopened, data=data)
 
 
 def _keep_outdated(study: StudyFolder, earlier: StudyManifest, manifest: StudyManifest) -> None:
     """Say which results have stopped counting and why, and keep the manifest from which they can be reported."""
     causes: dict[tuple[str, str], list[str]] = {}
     for name, data in manifest.data.items():
-        for label, new in data.arms.items():
-            old = earlier.data[name].arms.get(label) if name in earlier.data else None
+        for label, new in data.experiments.items():
+            old = earlier.data[name].experiments.get(label) if name in earlier.data else None
             if old and old.name != new.name and any(each.result() for each in study.seeds(earlier, name, label)):
                 cause = "code" if old.model == new.model and old.code != new.code else "settings"
                 causes.setdefault((name, cause if earlier.data[name].hash == data.hash else "data"), []).append(label)

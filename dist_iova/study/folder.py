@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock
+from pydantic import Field, JsonValue
 
 from dist_iova.errors import InputError
 from dist_iova.storage.atomic import require_vacant, scratch_owner
@@ -23,7 +23,7 @@ MANIFEST, RECIPE_FILE, _LOCK = "study.json", "recipe.yaml", ".lock"
 class StoredVariant(Record):
     entry: str
     group: str | None
-    swept: dict[str, Any]
+    swept: dict[str, JsonValue]
 
 
 class StoredExperiment(Record):
@@ -33,22 +33,24 @@ class StoredExperiment(Record):
     code: str | None = None  # a hash of the source that made it
 
 
-class StoredData(Record):
+class StoredData(Record, validate_by_name=True, serialize_by_alias=True):
+    """A data set's store, and its experiments by label. An alias is the key that the format has."""
+
     source: str  # a hash of the plan's entry
     store: str
     hash: str
     summary: StoreSummary
-    arms: dict[str, StoredExperiment] = {}  # noqa: RUF012  # by label
+    experiments: dict[str, StoredExperiment] = Field(default={}, validation_alias="arms", serialization_alias="arms")
 
 
-class StudyManifest(Record):
+class StudyManifest(Record, validate_by_name=True, serialize_by_alias=True):
     """The content of `study.json`."""
 
     title: str = ""
     seeds: tuple[int, ...] = ()
     metrics: tuple[str, ...] = ()
     reference: str = ""
-    lines: dict[str, StoredVariant] = {}  # noqa: RUF012  # by label
+    variants: dict[str, StoredVariant] = Field(default={}, validation_alias="lines", serialization_alias="lines")
     unopened: tuple[str, ...] = ()  # the data sets that have no store yet
     data: dict[str, StoredData] = {}  # noqa: RUF012
 
@@ -130,7 +132,7 @@ class StudyFolder:
 
     def seeds(self, manifest: StudyManifest, data: str, label: str) -> list[SeedFolder]:
         """Return an experiment's folder for each seed. A model with no randomness has one, whatever the seeds."""
-        stored = manifest.data[data].arms[label]
+        stored = manifest.data[data].experiments[label]
         folder = self.path / "cells" / data / stored.name
         return [SeedFolder(folder, seed) for seed in (manifest.seeds if stored.random else [0])]
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
 from dist_iova import models
 from dist_iova.config import CUTOFFS, Section, Seed, flatten, gather_changes, read_yaml, shipped_recipes
@@ -28,7 +28,7 @@ Settings = Annotated[dict[str, Any], Field(default_factory=dict)]
 
 
 class DataSet(Section):
-    """Where a data set comes from. With no source, the command line must give one."""
+    """A data set's source: a store, a log or a public set. With none, the command line must give one."""
 
     store: str | None = None
     log: Paths | None = None
@@ -55,7 +55,7 @@ class Entry(Choices):
     group: str | None = None
     data: list[Name] | None = None
     per_data: dict[Name, Choices] = Field(default_factory=dict)
-    sweep: Annotated[dict[str, Annotated[list[Any], Field(min_length=1)]], Field(max_length=1)] = Field(
+    sweep: Annotated[dict[str, Annotated[list[JsonValue], Field(min_length=1)]], Field(max_length=1)] = Field(
         default_factory=dict
     )
 
@@ -65,7 +65,7 @@ class Variant(NamedTuple):
 
     label: str
     entry: Entry
-    swept: dict[str, Any]
+    swept: dict[str, JsonValue]
 
 
 class Experiment(NamedTuple):
@@ -84,7 +84,7 @@ class Experiment(NamedTuple):
         return self.model not in NO_RANDOMNESS
 
     def stored(self, store_hash: str) -> StoredExperiment:
-        """Name it after all that decides its result, so that other data, settings or code never find its runs."""
+        """Return its record, whose name hashes the data, settings and code that decide its result."""
         config = models.configure(self.changes)
         train = config.train.model_dump(mode="json", exclude=_OF_THE_MACHINE)
         search = self.tune and [

@@ -64,7 +64,7 @@ def summarise(study: StudyFolder, manifest: StudyManifest, names: list[str], fai
     scores, missing = [], []
     for data in names:
         done: dict[str, list[SeedFolder]] = {}
-        for label in manifest.data[data].arms:
+        for label in manifest.data[data].experiments:
             for folder in study.seeds(manifest, data, label):
                 if folder.result():
                     done.setdefault(label, []).append(folder)
@@ -75,7 +75,7 @@ def summarise(study: StudyFolder, manifest: StudyManifest, names: list[str], fai
             seeds, runs = [each.seed for each in folders], [str(each.run) for each in folders]
             own = {metric: by_label[label] for metric, by_label in estimates.items()}
             scores.append(
-                Scores(data=data, label=label, group=manifest.lines[label].group, seeds=seeds, runs=runs, **own)
+                Scores(data=data, label=label, group=manifest.variants[label].group, seeds=seeds, runs=runs, **own)
             )
     head = manifest.model_dump(include={"title", "reference", "metrics"})
     return Summary(**head, scores=scores, missing=missing, failed=failed)

@@ -59,7 +59,10 @@ def bench(
     yardstick: Path | None = None,
     ways: Sequence[str] = YARDSTICK_WAYS,
 ) -> dict[str, Any]:
-    """`data` is a store or the name of a synthetic shape; `users` keeps only that many of its users."""
+    """Time training and ranking, and return the measurements by name.
+
+    `data` is a store or the name of a synthetic shape, and `users` keeps only that many of its users.
+    """
     if yardstick and not yardstick.is_file():
         raise InputError(f"--yardstick {yardstick} is not a file. Give the path of dense_vae.py.")
     with tempfile.TemporaryDirectory(prefix="dist-iova-") as folder:
@@ -165,7 +168,10 @@ def _ranking_rate(run: RunFolder, store: Store) -> float:
 
 
 def _floors(run: RunFolder, device: torch.device) -> dict[str, float | None]:
-    """Counting only the head's products, and Adam's three arrays read and written once a step."""
+    """Return the rates that this machine's arithmetic and memory would allow.
+
+    They count only the head's products, and Adam's three arrays read and written once a step.
+    """
     model, train, users = run.load_model(Group(device)), run.config.train, run.data.summary.users
     if not isinstance(model, Vae) or not model.fused:
         return {}

@@ -1,4 +1,4 @@
-"""This machine's name and ceilings, and the time and memory of a piece of work on it."""
+"""Describes this machine, and measures its peak rates and a function's time and memory on it."""
 
 import gc
 import multiprocessing
@@ -24,7 +24,7 @@ def describe(device_name: str) -> str:
 
 
 def seconds(work: Callable[[], object], device: torch.device, at_least: float) -> float:
-    """The least time that `work` took, repeated for `at_least` seconds."""
+    """Return the least time that `work` took, when repeated for `at_least` seconds."""
     times: list[float] = []
     while sum(times) < at_least:
         if device.type == "cuda":
@@ -44,13 +44,13 @@ def flops_per_second(ops: Ops, device: torch.device, precision: str) -> float:
 
 
 def bytes_per_second(device: torch.device) -> float:
-    """Read plus written, updating in place an array too large for any cache."""
+    """Return the memory bandwidth, read plus written, of updating an array too large for any cache."""
     values = torch.ones(1 << (28 if device.type == "cuda" else 25), device=device)
     return 2 * values.nbytes / seconds(values.neg_, device, 0.5)
 
 
 def with_peak_memory(device: torch.device, work: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, Any]:
-    """`work`'s results and `peak_memory_gib`: of the GPU's tensors, or resident in a process that does nothing else."""
+    """Return `work`'s results with `peak_memory_gib`: of the GPU's tensors, or resident in a process of its own."""
     if device.type == "cuda":
         gc.collect()
         torch.compiler.reset()
