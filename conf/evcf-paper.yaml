@@ -1,4 +1,4 @@
-# EVCF at its authors' size (H+Vamp, gated, of depth 2), with their batch size and learning rate.
+# EVCF at its authors' size (H+Vamp, gated, of depth 2), with the settings of their published example.
 # The model `evcf` by itself is a third as wide and has 128 pseudo-users, which makes it much cheaper.
 model:
   name: evcf
@@ -8,6 +8,9 @@ model:
   lower_width: 600
   decoder_layers: [600]
   pseudo_users: 1000
+  dropout: 0.5
+  beta: 0.3
+  warmup_epochs: 100
   optimizer: {learning_rate: 0.0005}
 train:
   batch_size: 200

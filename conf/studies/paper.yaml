@@ -54,7 +54,7 @@ models:
   - label: EVCF
     recipe: evcf-paper
     group: baseline
-    tune: {trials: 4}
+    tune: {trials: 4, space: {model.optimizer.learning_rate: {low: 0.0002, high: 0.002, log: true}}}
     settings: {model.latent: 200} # so that the search keeps its authors' size
 
   - {label: IOVA-CF untuned, model: iova, group: ablation}
