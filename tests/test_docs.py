@@ -1,6 +1,7 @@
 """Runs the manual's commands and Python. Those that need a cluster or a download are only parsed."""
 
 import re
+import runpy
 import shlex
 import shutil
 
@@ -76,3 +77,8 @@ def test_a_pages_links_lead_somewhere(page):
         assert path.exists(), target
         headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else []
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
+
+
+def test_the_reference_is_what_the_code_gives():
+    script = runpy.run_path(str(ROOT / "scripts" / "reference.py"))
+    assert script["PAGE"].read_text(encoding="utf-8") == script["reference"](), "Run python scripts/reference.py"
