@@ -16,7 +16,6 @@ from torch import Tensor
 
 from dist_iova.errors import DistIovaError, InputError
 
-
 CollectiveHook = Callable[[Callable[[], object], float], None]
 """Carries out a collective in which this worker sends so many bytes. It may also time it, or keep it to repeat."""
 
