@@ -82,6 +82,21 @@ def distance(found, wanted):
     return max(float((one - other).norm() / other.norm().clamp(min=1e-12)) for one, other in pairs)
 
 
+def shares_outdone(loaded, histories):
+    """For each row with a reason, the share of the history's other items whose removal lowers its score less."""
+    shares = []
+    for history in histories:
+        items = [event[0] if isinstance(event, tuple) else event for event in history]
+        rows = [row for row in loaded.recommend([history], explain=True).to_pylist() if row["reason"] == "history"]
+        without = {gone: [each for each, item in zip(history, items, strict=True) if item != gone] for gone in items}
+        if rows and len(without) > 1:
+            scores = loaded.recommend(without, allow=[row["item"] for row in rows]).to_pandas()
+            for row in rows:
+                left = scores[scores.item == row["item"]].set_index("user").score
+                shares.append((left.drop(row["because_1"]) > left[row["because_1"]]).mean())
+    return shares
+
+
 class LargestTensor(TorchDispatchMode):
     values = 0
 

@@ -39,6 +39,7 @@ def recommend(
     where: Mapping[str, Any] | None = None,
     per: str | None = None,
     titles: bool = False,
+    explain: bool = False,
     repeats: bool = False,
     workers: Count = 1,
     device: str = "auto",
@@ -52,6 +53,7 @@ def recommend(
     The users are those of the run's own store, of the store `data`, or of the log `history`, which is read as the run's
     own log was but for `options`. Only items of `allow` and none of `deny` are listed: each is a file or a list of ids.
     No pair of `exclude` is listed: it is a log, or maps users to items. A user's own items need `repeats`.
+    `explain` adds each row's reason, and the items of the history that did most for it.
 
     With a table of items in the store, `where` maps its columns to the values that items must have, `per` names a
     column for each value of which a user gets a list, and `titles` adds the items' titles.
@@ -99,7 +101,7 @@ def recommend(
             group.run_on_all(lambda: require_seen(folder.manifest))
             group.run_on_all(lambda: require_seen(scratch))
             model = load_for_ranking(served, layout, group)
-            return write_lists(served, model, store, path, k, group, filters, overwrite, details)
+            return write_lists(served, model, store, path, k, group, filters, overwrite, details, explain)
 
         summary = launch.run(job, workers, device)
     warn_of_cold_users(summary, folder)

@@ -37,6 +37,7 @@ def recommend(
     exclude: Annotated[Files, Option(metavar="PAIRS", help="Never list these pairs of user and item.")] = None,
     per: Annotated[str | None, Option(metavar="COL", help="A list for each value of this column of items.")] = None,
     titles: Titles = False,
+    explain: Annotated[bool, Option("--explain", help="Add why each item is listed.")] = False,
     repeats: Annotated[bool, Option("--repeats", help="A user's own items may be listed.")] = False,
     workers: Workers = "1",
     device: Device = "auto",
@@ -49,7 +50,8 @@ def recommend(
 ) -> None:
     """Write each user's best items."""
     asked = reading | given(data=data, history=history or None, exclude=exclude or None, layout=layout)
-    asked |= _filters(allow, deny, where) | given(per=per, titles=titles, repeats=repeats, unfinished=unfinished)
+    asked |= _filters(allow, deny, where) | given(per=per, titles=titles, explain=explain)
+    asked |= given(repeats=repeats, unfinished=unfinished)
     show(api.recommend(run, out, k, workers=workers, device=device, overwrite=overwrite, **asked), as_json)
 
 

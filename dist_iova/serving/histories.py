@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from dist_iova import models
 from dist_iova.errors import InputError
@@ -149,6 +150,13 @@ class Histories:
                 yield block._replace(users=users, events=block.events and block.events._replace(users=users)).rows(
                     TRAIN
                 )
+
+
+def short_histories(items: Tensor, empty: int = 0) -> Rows:
+    """Returns a new user's history for each item, which holds that item alone, and then some `empty` ones."""
+    offsets = torch.arange(len(items) + empty + 1, device=items.device).clamp(max=len(items))
+    rows = Rows.packed(items.int(), offsets).as_cold_users()
+    return rows._replace(events=rows._replace(times=torch.full_like(items, torch.nan, dtype=torch.float64)))
 
 
 def _run_items(run: RunFolder, ids: pa.Array) -> NDArray[np.int32] | None:

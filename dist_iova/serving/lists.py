@@ -22,11 +22,12 @@ from dist_iova.runs.folder import RunFolder
 from dist_iova.serving.filters import Filters
 from dist_iova.serving.histories import Histories, union
 from dist_iova.serving.output import as_table, details_for, spelt_for, write_tables
+from dist_iova.serving.reasons import REASONS, require_explains, strongest_items
 from dist_iova.storage.files import Location
 from dist_iova.store.folder import Store
 from dist_iova.store.loader import BatchLoader, Users
 from dist_iova.store.matrix import TRAIN, Matrix, Parts
-from dist_iova.store.rows import COLD_USER
+from dist_iova.store.rows import COLD_USER, Rows
 from dist_iova.training.planning.memory import LAYOUTS, Planner
 
 log = logging.getLogger(__name__)
@@ -81,7 +82,7 @@ class Popular:
         """Returns each user's k most popular items and their counts, or None if the run has no counts."""
         if self._by_count is None:
             return None
-        order, counts = self._by_count
+        order = self._by_count[0]
         own = [] if hidden is None else [hidden.indices[start:stop] for start, stop in hidden.bounds(users)[:, :2]]
         needed = k + max(map(len, own), default=0)
         best = (order if filters.denied is None else order[~filters.denied[order]])[:needed]
@@ -89,7 +90,11 @@ class Popular:
         for row in np.flatnonzero(list(map(len, own))):
             left = best[~np.isin(best, own[row])][:k]
             items[row] = np.pad(left, (0, k - len(left)), constant_values=-1)
-        return items, counts[items].astype(np.float32)
+        return items, self.scores(items)
+
+    def scores(self, items: Items) -> Scores:
+        assert self._by_count is not None
+        return self._by_count[1][items].astype(np.float32)
 
 
 class Lists(NamedTuple):
@@ -100,13 +105,42 @@ class Lists(NamedTuple):
     scores: Scores
     popular: NDArray[np.bool_]
     ranks: NDArray[np.int32] | None = None  # where a row holds a list for each group, one after another
+    reasons: Items | None = None  # indices into REASONS
+    because: Items | None = None  # users × places × the history items that did most, filled out with -1
 
     def table(self, user_ids: pa.Array, item_ids: pa.Array, details: Mapping[str, pa.Array]) -> pa.Table:
         named = {"user": (user_ids, self.users), "item": (item_ids, self.items)}
+        if self.reasons is not None and self.because is not None:
+            named["reason"] = pa.array(REASONS), self.reasons
+            for number, items in enumerate(np.moveaxis(self.because, 2, 0), 1):
+                named[f"because_{number}"] = item_ids, items
+                named |= {f"because_{number}_title": (details["title"], items)} if "title" in details else {}
         return as_table(named, self.scores, details, self.ranks, popular=self.popular)
 
-    def grouped(self, groups: NDArray[np.int32], k: int) -> "Lists":
-        """Returns the first k items of each group, from rankings of the whole catalogue."""
+    def explained(self, model: Model, history: Rows, trending: NDArray[np.bool_] | bool) -> "Lists":
+        """Adds the reasons. `trending` marks the items that would stand as high in a list of popular items."""
+        found = strongest_items(model, history, torch.from_numpy(self.items).to(model.catalogue.device))
+        because, repeats = (tensor.cpu().numpy() for tensor in found)
+        reasons = np.full_like(self.items, REASONS.index("history"))
+        reasons[trending | (because[..., 0] < 0)] = REASONS.index("trend" if model.catalogue.period else "popular")
+        reasons[repeats] = REASONS.index("repeat")
+        because[reasons != REASONS.index("history")] = -1
+        return self._replace(reasons=reasons, because=because)
+
+    def gathered(self, group: Group, rows: int) -> "Lists":
+        """Returns, on the leader, every worker's lists, of which each has at most `rows`."""
+        if group.size == 1:
+            return self
+        tensors = {name: torch.from_numpy(array) for name, array in self._asdict().items() if array is not None}
+        arrays = {name: group.gather(mine.to(group.device), rows).cpu().numpy() for name, mine in tensors.items()}
+        return self._replace(**{name: array[arrays["users"] >= 0] for name, array in arrays.items()})
+
+    def grouped(self, filters: Filters, k: int) -> "Lists":
+        """If the filters have groups, returns the first k items of each, from rankings of the whole catalogue."""
+        if (groups := filters.groups) is None or filters.denied is None:
+            return self
+        k = min(int(k), len(groups))
+        width = np.bincount(groups[~filters.denied]).clip(max=k).sum()
         keys = groups.astype(np.min_scalar_type(groups.max()))[self.items]  # narrow keys are sorted by radix
         order = np.argsort(keys, axis=1, kind="stable")
         keys, items, scores = (np.take_along_axis(array, order, 1) for array in (keys, self.items, self.scores))
@@ -116,7 +150,7 @@ class Lists(NamedTuple):
         column = np.arange(len(row)) - np.searchsorted(row, row)
 
         def packed(array: NDArray[Any]) -> NDArray[Any]:
-            short = np.full((len(array), column.max(initial=0) + 1), -1, array.dtype)
+            short = np.full((len(array), width), -1, array.dtype)
             short[row, column] = array[row, place]
             return short
 
@@ -124,9 +158,18 @@ class Lists(NamedTuple):
 
 
 def make_lists(
-    model: Model, popular: Popular, histories: Histories, filters: Filters, k: int, group: Group, counts: Counter[str]
+    model: Model,
+    popular: Popular,
+    histories: Histories,
+    filters: Filters,
+    k: int,
+    group: Group,
+    counts: Counter[str],
+    explain: bool,
 ) -> Iterator[Lists]:
     """Yields, on the leader, the users' lists in order, and adds to `counts`. Every worker must iterate to the end."""
+    if explain:
+        require_explains(model)
     device, owners = group.device, model.catalogue.owners
     denied = None if filters.denied is None else torch.from_numpy(filters.denied).to(device)
     allowed = model.catalogue.items - (0 if filters.denied is None else int(np.count_nonzero(filters.denied)))
@@ -149,20 +192,22 @@ def make_lists(
         for history, block in zip(chunk.batches(model, batches), blocks, strict=True):
             constraints = Constraints(block.rows(TRAIN if excluded else _NOTHING), denied, not filters.repeats)
             ranking = model.rank(history, constraints, depth)
-            mine = block.users[owners.share(len(block.users))], *ranking
-            gathered = [group.gather(tensor, -(-height // owners.size)) for tensor in mine]
-            if not group.is_leader:
-                continue
-            user, items, scores = (tensor.cpu().numpy() for tensor in gathered)
+            user, items, scores = (each.cpu().numpy() for each in (block.users[owners.share(history.size)], *ranking))
             filters.require_obeyed(model, items)
-            marked = cold[user] & (user >= 0)  # a worker's short share is filled out with -1
+            marked = cold[user]
             if marked.any() and (found := popular.lists(user[marked], depth, filters, hidden)):
                 items[marked], scores[marked] = found
-                counts["popular_lists"] += int(marked.sum())
             else:
                 marked[:] = False
-            lists = Lists(first + user, items, scores, marked)
-            yield lists if filters.groups is None else lists.grouped(filters.groups, min(int(k), depth))
+            lists = Lists(first + user, items, scores, marked).grouped(filters, k)
+            if explain:
+                usual = popular.lists(user, depth, filters, excluded)
+                bar = usual and Lists(user, *usual, marked).grouped(filters, k).scores
+                lists = lists.explained(model, history, False if bar is None else popular.scores(lists.items) >= bar)
+            lists = lists.gathered(group, -(-height // owners.size))
+            if group.is_leader:
+                counts["popular_lists"] += int(lists.popular.sum())
+                yield lists
 
 
 def write_lists(
@@ -175,11 +220,13 @@ def write_lists(
     filters: Filters = _UNFILTERED,
     overwrite: bool = True,
     details: Mapping[str, pa.Array] | None = None,
+    explain: bool = False,
 ) -> dict[str, int]:
     """Writes the lists of a store's users, and returns counts. `run` is the one whose weights `model` holds."""
     histories, counts = Histories.of_store(run, store), Counter[str]()
     (user_ids, item_ids), escaped = spelt_for(out, histories.ids, run.item_ids)
-    found, shown = make_lists(model, Popular(run), histories, filters, k, group, counts), details_for(out, details)
+    found = make_lists(model, Popular(run), histories, filters, k, group, counts, explain)
+    shown = details_for(out, details)
     tables = (lists.table(user_ids, item_ids, shown) for lists in found)
     rows = write_tables(out, tables, overwrite) if group.is_leader else sum(map(len, tables))
     unknown = {"unknown_allowed_ids": filters.unknown_allowed, "unknown_denied_ids": filters.unknown_denied}

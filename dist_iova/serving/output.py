@@ -38,16 +38,18 @@ def as_table(
 ) -> pa.Table:
     """Returns a row for each entry of some lists.
 
-    `named` has the ids and indices of the lists' owners, then of their entries. `marks` have a value for each list, and
-    `details` for each id of an entry. By default an entry's rank is its place.
+    `named` has the ids and indices of the lists' owners, of their entries, and of any further columns, in which -1 is
+    null. `marks` have a value for each list, and `details` for each id of an entry. By default a rank is a place.
     """
-    (owner, (owner_ids, owners)), (entry, (entry_ids, entries)) = named.items()
+    (owner, (owner_ids, owners)), (entry, (entry_ids, entries)), *further = named.items()
     row, place = np.nonzero(entries >= 0)
     columns = {owner: owner_ids.take(owners[row]), entry: entry_ids.take(entries[row, place])}
     columns["rank"] = place.astype(np.int32) + 1 if ranks is None else ranks[row, place]
     columns |= {"score": scores[row, place]} | {name: values[row] for name, values in marks.items()}
     for name, values in details.items():
-        columns[f"item_{name}" if name in columns else name] = values.take(entries[row, place])
+        columns[f"item_{name}" if name in columns or name in named else name] = values.take(entries[row, place])
+    for name, (ids, indices) in further:
+        columns[name] = ids.take(pa.array(indices[row, place], mask=indices[row, place] < 0))
     return pa.table(columns)
 
 

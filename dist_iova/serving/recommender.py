@@ -59,6 +59,7 @@ class Recommender:
         where: Any = None,
         per: str | None = None,
         titles: bool = False,
+        explain: bool = False,
         repeats: bool = False,
     ) -> pa.Table:
         """Returns the k best items for each history or user, as a table of `user, item, rank, score, popular`.
@@ -66,8 +67,8 @@ class Recommender:
         `histories` maps users to their item ids, or is a list of such lists (the users are then 0, 1, ...), or is a
         log as `prepare` takes it. `users` are ids to look up in the store instead. Items that the run does not know are
         passed over, and a user left with none gets popular items. Only items of `allow` and none of `deny` are listed,
-        no pair of user and item in `exclude`, and a user's own items only with `repeats`. `where`, `per` and `titles`
-        read the store's table of items, as in `dist_iova.recommend`.
+        no pair of user and item in `exclude`, and a user's own items only with `repeats`. `where`, `per`, `titles` and
+        `explain` are as in `dist_iova.recommend`.
         """
         check_k(k)
         if (histories is None) == (users is None):
@@ -78,7 +79,7 @@ class Recommender:
         filters = self.narrowed(allow, deny, where, per)._replace(repeats=repeats)
         if exclude is not None:
             filters = filters.excluding(self.run, self.items, exclude, asked.ids)
-        found, counts = self.rank(asked, k, filters)
+        found, counts = self.rank(asked, k, filters, explain)
         warn_of_cold_users(counts, self.run)
         details = self.details(per, titles)
         return pa.concat_tables(lists.table(asked.ids, self.items.ids, details) for lists in found)
@@ -125,11 +126,14 @@ class Recommender:
         dropped = rows.take(np.where(places < 0, index.places(users), -1), found.ids)
         return replace(found, disliked=union(found.disliked, dropped.matrix))
 
-    def rank(self, histories: Histories, k: int, filters: Filters) -> tuple[list[Lists], Counter[str]]:
+    def rank(
+        self, histories: Histories, k: int, filters: Filters, explain: bool = False
+    ) -> tuple[list[Lists], Counter[str]]:
         """Returns the histories' lists, a block of users at a time, and counts of what was done."""
         counts = Counter[str]()
         with self._turn():
-            return list(make_lists(self.model, self._popular, histories, filters, k, self._group, counts)), counts
+            found = make_lists(self.model, self._popular, histories, filters, k, self._group, counts, explain)
+            return list(found), counts
 
     def narrowed(self, allow: Any, deny: Any, where: Any, per: str | None = None) -> Filters:
         """Returns the loaded filters with those of one call."""

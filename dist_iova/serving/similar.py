@@ -18,10 +18,10 @@ from dist_iova.ops.constraints import Constraints
 from dist_iova.ops.interface import Ops, Ranking
 from dist_iova.ops.precision import tensor_cores
 from dist_iova.serving.filters import Filters
-from dist_iova.serving.histories import Histories
+from dist_iova.serving.histories import Histories, short_histories
 from dist_iova.serving.id_index import IdIndex, Matched
 from dist_iova.serving.output import as_table
-from dist_iova.serving.vectors import stacked_users
+from dist_iova.serving.vectors import ranks_by_vectors, stacked_users
 from dist_iova.store.rows import Rows
 
 type Search = Callable[[Rows, Tensor | None, int], Ranking]
@@ -36,7 +36,9 @@ class Similar:
 
     @classmethod
     def items(cls, model: Model, index: IdIndex) -> "Similar":
-        if model.item_side is not None:
+        if model.item_side is not None and model.serves_cold_users and not ranks_by_vectors(model):
+            search = _by_lists(model)
+        elif model.item_side is not None:
             search = _by_cosine(model.item_side.weight.padded.clone(), model.ops)
         elif isinstance(model, RelatesItems):
             search = _by_weight(model)
@@ -64,12 +66,15 @@ class Similar:
         height = block_size(self.device, k if denied is None else len(ids))  # `_by_weight` then ranks every item
         for start in range(0, len(chosen), height):
             asked = chosen[start : start + height]
-            rows = Rows.packed(
-                torch.from_numpy(asked).to(self.device, torch.int32), torch.arange(len(asked) + 1, device=self.device)
-            )
+            rows = short_histories(torch.from_numpy(asked).to(self.device))
             with torch.no_grad(), tensor_cores(False):
                 found, scores = (tensor.cpu().numpy() for tensor in self.search(rows, denied, k))
             yield as_table({self.index.role: (ids, asked), "similar": (ids, found)}, scores, details)
+
+
+def _by_lists(model: Model) -> Search:
+    """For a model whose vectors are only a part of it: the list of a user who has had nothing but the item."""
+    return lambda rows, denied, k: model.rank(rows, Constraints(rows, denied, hides_history=True), k)
 
 
 def _by_cosine(padded: Tensor, ops: Ops) -> Search:

@@ -25,7 +25,19 @@ from dist_iova.serving.filters import Filters
 from dist_iova.serving.lists import load_for_ranking, write_lists
 from dist_iova.store.folder import Store
 from dist_iova.store.matrix import EVERYTHING, Matrix
-from helpers import CPU, LargestTensor, course, events, isolated, on_ranks, rows_of, run_epoch, trainer_for, weights_of
+from helpers import (
+    CPU,
+    LargestTensor,
+    course,
+    events,
+    isolated,
+    on_ranks,
+    rows_of,
+    run_epoch,
+    shares_outdone,
+    trainer_for,
+    weights_of,
+)
 
 USERS, ITEMS, TASTES = 301, 140, 5
 NARROW = {
@@ -217,11 +229,28 @@ def test_similar_items_and_users_are_the_nearest_or_are_clearly_refused(name, ta
         return
     sides = vectors.run_vectors(runs[name], tastes, np.arange(USERS))
     for users, side in enumerate(sides):
+        if name in BEYOND_VECTORS and not users:
+            assert loaded.similar(k=4)["similar"] == loaded.recommend([[item] for item in range(ITEMS)], 4)["item"]
+            continue
         unit = side / np.linalg.norm(side, axis=1, keepdims=True)
         cosines = unit @ unit.T - 3 * np.eye(len(unit))
         one, other, _, score = (column.to_numpy() for column in loaded.similar(k=4, users=bool(users)).columns)
         np.testing.assert_allclose(score, -np.sort(-cosines)[:, :4].flatten(), atol=1e-5)
         np.testing.assert_allclose(score, cosines[one, other], atol=1e-5)
+
+
+@every_model
+def test_the_item_named_as_a_reason_is_among_those_whose_removal_costs_most(name, tastes, runs):
+    loaded = dist_iova.load(runs[name])
+    if name in (*WITHOUT_COLD_USERS, "mf"):
+        with pytest.raises(dist_iova.InputError, match="do not explain"):
+            loaded.recommend(users=[0], explain=True)
+        return
+    histories = [[item for user, item in events(tastes, EVERYTHING) if user == wanted] for wanted in range(8)]
+    if name in NOT_PERSONAL:
+        assert set(loaded.recommend(histories, explain=True)["reason"].to_pylist()) == {"popular"}
+    else:
+        assert np.mean(shares_outdone(loaded, histories)) > 0.7  # by chance it would be 0.5
 
 
 @pytest.mark.parametrize("name", ["ease", "item-knn"])

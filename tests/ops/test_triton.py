@@ -112,7 +112,8 @@ def journey(store, folder, settings, device):
     """A run's execution, its test NDCG and the scores in its lists."""
     settings = settings | {"train.device": device, "train.kernels": "triton" if device == "cuda" else "plain"}
     run = dist_iova.train(store, folder / device, settings=settings, refit=False, quiet=True)
-    dist_iova.recommend(run, folder / f"{device}.parquet", 3, deny=[0, 1], device=device)
+    explain = run.config.model.name in ("iova-plus", "ease")
+    dist_iova.recommend(run, folder / f"{device}.parquet", 3, deny=[0, 1], device=device, explain=explain)
     scores = pq.read_table(folder / f"{device}.parquet")["score"].to_pylist()
     return run.execution, dist_iova.evaluate(run, device=device)["ndcg@100"], scores
 
