@@ -36,13 +36,13 @@ def prepare(
     min_item: Annotated[int | None, Option(help="Keep items with at least this many users.")] = None,
     split: Annotated[str | None, Option(help=_SPLITS)] = None,
     window: Annotated[str | None, Option(help="The length of each held-out period, such as 14d or 5%.")] = None,
-    held_out_users: Annotated[int | None, Option(help="In each group. The default is a tenth, up to 10,000.")] = None,
+    held_out_users: Annotated[int | None, Option(help="Users in each held-out group; by default a tenth.")] = None,
     test: Annotated[str | None, Option(help="A log of test events, in place of a share of the input.")] = None,
     continues: Annotated[
         str | None, Option(metavar="STORE", help="An earlier store, whose training events stay in training.")
     ] = None,
-    items: Annotated[str | None, Option(metavar="FILE", help="A row for each item: its title, category...")] = None,
-    seed: Annotated[int | None, Option(help="Of the split.")] = None,
+    items: Annotated[str | None, Option(metavar="FILE", help="A table of items, with titles or categories.")] = None,
+    seed: Annotated[int | None, Option(help="The seed of the split.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Filter and split logs into a store."""

@@ -27,10 +27,9 @@ _SEPARATORS = (("\x01",), ("\t",), ("::",), (",", ";"), ("|",), (" ",))
 _NO_QUOTES = "quote = '', escape = ''"
 _DOUBLED = """quote = '"', escape = '"'"""
 _BACKSLASHED = """quote = '"', escape = '\\'"""  # Spark's
-_ESCAPED = "quote = '', escape = '\\', strict_mode = false"  # Snowflake and MySQL write a\,b without quotes
-_UNQUOTE = (
-    """if(starts_with({0}, '"') AND regexp_full_match({0}, '"([^"]|"")*"'), replace({0}[2:-2], '""', '"'), {0})"""
-)
+_ESCAPED = r"quote = '', escape = '\', strict_mode = false, nullstr = '\N'"  # Snowflake and MySQL write a\,b
+_UNQUOTE = r"""if(starts_with({0}, '"') AND regexp_full_match({0}, '"([^"]|["\\]")*"'),
+                  regexp_replace({0}[2:-2], '["\\]"', '"', 'g'), {0})"""
 _UNESCAPE = r"if(starts_with({0}, ''''), regexp_replace({0}, {1}, '\1'), {0})"
 _WIDER_THAN_A_LOG = 6  # user, item, rating, time and one more
 _MOST_LINE_BYTES = 1 << 24
@@ -45,7 +44,7 @@ def open_delimited(database: duckdb.DuckDBPyConnection, text: Text, chooser: Col
     columns = {f"c{place}": "VARCHAR" for place in range(width)}
     skip = 0 if header is None else header + 1
     arguments = f"{literal(text.path)}, {_STRICTLY}, sep = {literal(sep)}, columns = {columns}, skip = {skip}"
-    quoting = _quoting(database, text, arguments, sep)
+    quoting = _quoting(database, text, arguments, sep, headed=header is not None)
 
     def cleaned(cell: str, place: int) -> str:
         if quoting == _NO_QUOTES and b'"' in text.marks:
@@ -73,15 +72,16 @@ def _follows_a_space(rows: list[list[str]], place: int, sep: str) -> bool:
     return place > 0 and {cell[0] for cell in unquoted} == {" "}
 
 
-def _quoting(database: duckdb.DuckDBPyConnection, text: Text, arguments: str, sep: str) -> str:
+def _quoting(database: duckdb.DuckDBPyConnection, text: Text, arguments: str, sep: str, *, headed: bool) -> str:
     """Return the first way to quote under which the whole file parses. Between tabs, a quote is mostly a character."""
-    if sep in "\t\x01":
-        ways, doubtful = [_NO_QUOTES, _DOUBLED, _BACKSLASHED], text.marks - {b"'"}
-    else:
-        ways, doubtful = [_DOUBLED, _BACKSLASHED], text.marks - {b"'", b'"'}
-    if text.marks & {b"\\,", b"\\\n"} and not any(f'{sep}"' in sep + line for line in text.lines):
-        ways.append(_ESCAPED)
-    for way in ways if doubtful else ():
+    ways, between = [_NO_QUOTES] if sep in "\t\x01" or b'"' not in text.marks else [], re.escape(sep)
+    ways += [way for way, mark in ((_DOUBLED, b'"'), (_BACKSLASHED, b'\\"')) if mark in text.marks]
+    if not re.search(f'(?m)(^|{between})"[^"]*"({between}|$)', "".join(text.lines)):  # no cell is quoted
+        if text.marks & {b"\\,", b"\\\n"}:
+            ways.append(_ESCAPED)
+        elif b'"' in text.marks and not headed:  # as in Snowflake's export, where a cell may begin with a quote
+            ways.append(_NO_QUOTES)
+    for way in ways if len(ways) > 1 else ():
         with suppress(duckdb.InvalidInputException):
             database.execute(f"SELECT count(*) FROM read_csv({arguments}, {way})").fetchall()
             return way

@@ -1,9 +1,11 @@
-"""Reads logs as typed events. DuckDB holds the rows and numbers the ids, in bounded memory."""
+"""Reads logs as typed events. DuckDB reads the rows and numbers the ids, in bounded memory."""
 
 import logging
 import re
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +22,10 @@ from dist_iova.progress import showing
 
 log = logging.getLogger(__name__)
 
-_DISLIKE = "return(?!ing)|refund|cancel|remov|dislike|unlike|unfollow|thumbs?down|downvote|notinterested|^skip|^hide"
+_DISLIKE = (
+    "return(?!ing)|refund|cancel|remov|delet|dislike|thumbs?down|downvote|notinterested|^skip|^hide"
+    "|un(like|follow|favou?rite|subscribe|save)"
+)
 
 
 class EventBatch(NamedTuple):
@@ -41,8 +46,8 @@ def read_events(sources: Any, chooser: ColumnChooser) -> Iterator["Events"]:
     if not sources:
         raise InputError("No log was given. Give at least one file or table.")
     name = ", ".join(map(describe, sources[:3]))
-    with connect(name) as database:
-        gathered = Gatherer(database, chooser, name)
+    with tempfile.TemporaryDirectory(prefix="dist-iova-") as folder, connect(name) as database:
+        gathered = Gatherer(database, Path(folder), chooser, name)
         gathered.read(sources)
         yield Events(gathered)
 
@@ -59,11 +64,9 @@ class Events:
         self.user_ids, self.item_ids = gathered.number("user"), gathered.number("item")
         clock, chooser = gathered.clock(), gathered.chooser
         if clock is None and chooser.in_order:  # the layout then has no time
-            (last,) = self._database.sql("SELECT max(rowid) FROM events").fetchall()[0]
-            clock = Clock(f"events.rowid * {10**9}", 0, last * 10**9, dated=False)
+            clock = Clock(f"place * {10**9}", dated=False)
         self.layout: Layout = gathered.layout
         self.timed, self.dated = clock is not None, clock is not None and clock.dated
-        self.time_range = (clock.first, clock.last) if clock else None
         self.weighted = "weight" in self.layout or ("event" in self.layout and bool(chooser.settings.event_weights))
 
         amount = "coalesce(weight, 1)" if "weight" in self.layout else "1"
@@ -84,7 +87,7 @@ class Events:
 
         columns = {"liked": f"NOT ({' OR '.join(dislikes.values())})"}
         columns |= {"rating": "coalesce(rating, 'NaN')"} if self.rated else {}
-        columns |= {"time": f"coalesce({clock.nanoseconds}, {clock.first})"} if clock else {}
+        columns |= {"time": clock.nanoseconds} if clock else {}
         weight = f"(abs({amount} * {factor}) * sign(least({amount}, {factor})))::FLOAT"
         columns |= {"weight": weight} if self.weighted else {}
         self._query = f"""
@@ -107,7 +110,7 @@ class Events:
             if len(absent) == len(given):
                 raise InputError(f"{self.name} has no event {absent[0]!r}. Give --event-weight one of {listing}.")
             log.warning("%s has no event %r, which --event-weight names.", self.name, absent[0])
-        log.info("%s: events weigh %s. Below 0 is not a liking. --event-weight changes this.", self.name, listing)
+        log.info("%s: events weigh %s. Below 0 is a dislike. --event-weight changes this.", self.name, listing)
         cases = "".join(
             f"WHEN {literal(kind)} THEN {weight}::DOUBLE " for kind, weight in weights.items() if weight != 1
         )
@@ -117,6 +120,6 @@ class Events:
         """Yield the events in order of user and item. No user's events are in two batches."""
         done = 0
         with showing("Sorting", lambda: (done / max(self.rows, 1) + self._gathered.query_share()) / 2):
-            for columns in sorted_buckets(self._database.sql(self._query)):
+            for columns in sorted_buckets(self._database.sql(self._query), self._gathered.folder):
                 done += len(columns["user"])
                 yield EventBatch(**columns)

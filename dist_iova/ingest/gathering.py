@@ -1,12 +1,15 @@
-"""Gathers a log's tables in DuckDB's table `events`, numbers its ids, and checks that its columns are plausible."""
+"""Gathers a log's tables in DuckDB's view `events`, numbers its ids, and checks that its columns are plausible."""
 
 import logging
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import duckdb
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dist_iova.errors import InputError
 from dist_iova.ingest import values
@@ -15,32 +18,31 @@ from dist_iova.ingest.limits import MOST_IDS, MOST_ROWS, require_within
 from dist_iova.ingest.sorting import bucket_size
 from dist_iova.ingest.spellings import meant_ids
 from dist_iova.ingest.tables import describe, select_cells, visit_tables
-from dist_iova.ingest.text import NoEventsError
+from dist_iova.ingest.text import NoEventsError, literal
 from dist_iova.ingest.times import BAD_TIME, Clock, find_clock, with_times
 from dist_iova.progress import showing
 
 log = logging.getLogger(__name__)
 
-_OPTIONAL = {  # the columns that a role adds to `events`
-    "rating": ["rating FLOAT"],
-    "weight": ["weight FLOAT"],
-    "event": ["event VARCHAR"],
-    "time": ["whole BIGINT", "billionths INTEGER", "form UTINYINT"],
-}
+_QUICKLY = "FORMAT parquet, COMPRESSION uncompressed, DICTIONARY_SIZE_LIMIT 0"
 _ENOUGH_ROWS, _FEW_IDS = 20, 10  # to tell ids from a category, such as ios and web
 
 
 class Gatherer:
-    """Ids are held as integers, which spill less, for as long as they all are."""
+    """Copies each table's typed rows to a file in `folder`, which is quicker to scan than a table that spills."""
 
-    def __init__(self, database: duckdb.DuckDBPyConnection, chooser: ColumnChooser, name: str) -> None:
-        self.database, self.chooser, self.name = database, chooser, name
+    def __init__(self, database: duckdb.DuckDBPyConnection, folder: Path, chooser: ColumnChooser, name: str) -> None:
+        self.database, self.folder, self.chooser, self.name = database, folder, chooser, name
         self.layout: Layout = {}
-        self._first: Table | None = None
-        self._exact, self.rows, self._untimed = True, 0, False
+        self.rows = 0
+        self._parts: dict[Path, Table] = {}
         self._id_types: dict[str, set[str]] = {"user": set(), "item": set()}
-        self._integers = {"user", "item"}
-        database.execute("CREATE TABLE events (user BIGINT, item BIGINT, rated_enough BOOLEAN, negative BOOLEAN)")
+        self._integers = {"user", "item"}  # the roles whose ids are held as integers, for as long as they all are
+        self._untimed = False
+
+    @property
+    def _first(self) -> Table:
+        return next(iter(self._parts.values()))
 
     def query_share(self) -> float:
         return max(self.database.query_progress(), 0) / 100
@@ -60,9 +62,15 @@ class Gatherer:
                 visit_tables(self.database, source, self.chooser, visit)
                 if self.rows == before:
                     raise NoEventsError(f"{describe(source)} has no events. Give a log with a row for each event.")
+        files = ", ".join(map(literal, self._parts))
+        self._view_events(f"FROM read_parquet([{files}], union_by_name = true, hive_partitioning = false)")
         names = {role: column["name"] for role, column in self.layout.items() if column["name"]}
-        if self._first and names and sorted(self._first.names) != sorted(names):  # or there was nothing to choose
+        if names and sorted(self._first.names) != sorted(names):  # or there was nothing to choose
             log.info("%s: %s.", self.name, ", ".join(f"the {role} is {name!r}" for role, name in names.items()))
+
+    def _view_events(self, query: str) -> None:
+        self._events = query
+        self.database.execute(f"CREATE OR REPLACE VIEW events AS {query}")
 
     def _add(self, table: Table) -> None:
         """A table is read again if an id is no plain integer, or a time that nobody asked for is no time."""
@@ -71,24 +79,23 @@ class Gatherer:
             if self._untimed:
                 layout.pop("time", None)
             query, types = select_cells(self.database, table, layout, self.chooser.required)
-            for column in (column for role in types for column in _OPTIONAL.get(role, ())):
-                self.database.execute(f"ALTER TABLE events ADD COLUMN IF NOT EXISTS {column}")
             query = self._typed(query, types, table.decimal_comma)
+            part = self.folder / uuid4().hex  # DuckDB may remove a failed try's file as late as during the next
             try:
-                (rows,) = self.database.execute(f"INSERT INTO events BY NAME {query}").fetchall()[0]
+                (rows,) = self.database.execute(f"COPY ({query}) TO {literal(str(part))} ({_QUICKLY})").fetchall()[0]
                 break
             except duckdb.InvalidInputException as error:
                 cause = str(error).partition("Error: ")[2]
                 if (role := cause.removeprefix(values.NOT_INTEGER)) in self._integers:
                     self._integers.remove(role)
-                    self.database.execute(f'ALTER TABLE events ALTER "{role}" TYPE VARCHAR')
                 elif cause.startswith(BAD_TIME) and "time" not in self.chooser.required:
                     self._give_up_times(f"{table.name}: {cause}.")
                 else:
                     raise
         for role, seen in self._id_types.items():
             seen.add(types[role])
-        self.rows, self._exact, self._first = self.rows + rows, self._exact and table.exact, self._first or table
+        self._parts[part] = table
+        self.rows += rows
         self.layout = {role: layout[role] for role in types} | self.layout
         require_within(self.rows, MOST_ROWS, "rows", self.name)
 
@@ -108,6 +115,8 @@ class Gatherer:
         if "time" in types:
             query = with_times(query, types["time"], settings.time_format)
             columns += ["whole", "billionths", "form"]
+        if self.chooser.in_order:
+            columns.append(f"{self.rows} + row_number() OVER () AS place")
         if "rating" in types and settings.min_rating is not None:  # a float32 3.6 is below the float64 3.6
             precision = "FLOAT" if types["rating"] == "FLOAT" else "DOUBLE"
             enough = f"nullif(rating, 'NaN') >= '{settings.min_rating!r}'::{precision}"
@@ -115,7 +124,7 @@ class Gatherer:
         negative = " OR ".join(["false", *(f"{role} {test}" for role, test in signs.items() if role in types)])
         columns += [f"{enough} AS rated_enough", f"({negative}) IS TRUE AS negative"]
         for role in types.keys() & {"rating", "weight"}:
-            columns.append(f"CASE WHEN isfinite(try_cast({role} AS FLOAT)) THEN {role} END AS {role}")
+            columns.append(f"CASE WHEN isfinite(try_cast({role} AS FLOAT)) THEN {role}::FLOAT END AS {role}")
         inner = ", ".join(f'{sql} AS "{name}"' for name, sql in cells.items())
         return f"SELECT {', '.join(columns)} FROM (SELECT *, {inner} FROM ({query}))"
 
@@ -128,17 +137,11 @@ class Gatherer:
         """Return how the times are read, or None if the log has none that can be."""
         if "time" not in self.layout:
             return None
-        if "time" in self.chooser.required:
-            return find_clock(self.database, self.name)
-        (lacking,) = self.database.sql("SELECT count(*) - count(whole) FROM events").fetchall()[0]
-        problem = f"{self.name} has no time in {lacking:,} of {self.rows:,} rows."
         try:
-            if 2 * lacking > self.rows:
-                raise InputError(problem)
-            if lacking:
-                log.warning("%s They count as its earliest. With --time they are dropped.", problem)
-            return find_clock(self.database, self.name)
+            return find_clock(self.database, self.name, asked="time" in self.chooser.required)
         except InputError as error:
+            if "time" in self.chooser.required:
+                raise
             self._give_up_times(str(error))
             return None
 
@@ -146,12 +149,14 @@ class Gatherer:
         """Make the table `users` or `items`, which gives each id a code and a bucket, and return the ids."""
         ids, settings, types = self._distinct(role), self.chooser.settings, self._id_types[role]
         if role not in self._integers:
-            unsure = settings.trim is None and not self._exact
+            unsure = settings.trim is None and not all(table.exact for table in self._parts.values())
             meant = meant_ids(ids, self.name, role, find_markers=settings.missing is None, refuse_spaces=unsure)
             if not meant.equals(ids):
-                self.database.register("spellings", pa.table({"written": ids, "meant": meant}))
-                self.database.execute(f"""UPDATE events SET "{role}" = meant FROM spellings
-                                          WHERE events.{role} = written AND meant IS DISTINCT FROM written""")
+                changed = pa.table({"written": ids, "meant": meant}).filter(pc.not_equal(ids, meant).fill_null(True))
+                self.database.register(f"{role}_spellings", changed)
+                self._view_events(f"""
+                    SELECT old.* REPLACE (if(written IS NULL, old.{role}, meant) AS "{role}")
+                    FROM ({self._events}) AS old LEFT JOIN {role}_spellings ON old.{role} = written""")
                 ids = self._distinct(role)
         self._require_plausible(role, ids)
         integers = types <= values.SIGNED | values.EXACT_BELOW.keys()
@@ -174,7 +179,7 @@ class Gatherer:
         name, table = self.layout[role]["name"], self._first
         earlier = self.chooser.earlier.get(role, {})
         asked = getattr(self.chooser.options, role) is not None or name == earlier.get("name")
-        if asked or not name or not table or self.rows < _ENOUGH_ROWS:
+        if asked or not name or self.rows < _ENOUGH_ROWS:
             return
         (filled,) = self.database.sql(f"SELECT count(events.{role}) FROM events").fetchall()[0]
         if 2 * filled < self.rows:

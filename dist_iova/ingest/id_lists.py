@@ -31,12 +31,8 @@ def read_id_list(source: Any, role: str, column_name: str | None = None, known: 
     found: list[pa.Array] = []
 
     def open_lines(text: Text, _: ColumnChooser) -> Table | None:
-        lines = [line.rstrip("\n") for line in text.lines if line.strip()]
-        rows = [[cell.strip('" ') for cell in re.split("[,;|\t\x01]|::", line)] for line in lines]
-        titled = any(sum(map(bool, row)) > 1 and _id_columns(role, column_name, row) for row in rows[:10])
-        even = min(map(len, rows)) > 1 and any(sum(map(bool, row)) > 1 and expected.intersection(row) for row in rows)
-        if (titled or even) and not expected.intersection(line.strip('"') for line in lines):
-            return None  # a table
+        if _is_table(text, role, column_name, expected):
+            return None
         ids = list(_bare_ids(text, expected))
         headed = bool(ids) and ids[0] not in expected and bool(_id_columns(role, column_name, ids[:1]))
         database.register("lines", pa.table({"id": pa.array(ids[1:] if headed else ids, pa.large_string())}))
@@ -69,6 +65,21 @@ def _id_columns(role: str, column_name: str | None, names: list[str]) -> list[in
     return named(column_name, names) or usual(role, singular) or named("id", singular)
 
 
+def _is_table(text: Text, role: str, column_name: str | None, expected: set[str]) -> bool:
+    """Whether a line names the ids' column among others, or else every line has several cells and some are known."""
+    lines = [line.rstrip("\n") for line in text.lines if line.strip()]
+    rows = [[cell.strip('" ') for cell in re.split("[,;|\t\x01]|::|(?<=_id) ", line)] for line in lines]
+    several = [
+        row
+        for row, line in zip(rows, lines, strict=True)
+        if sum(map(bool, row)) > 1 and line.strip('"') not in expected
+    ]
+    if any(_id_columns(role, column_name, row) for row in several if row in rows[:10]):
+        return True
+    bare = any(len(row) == 1 for row in rows) or expected.intersection(line.strip('"') for line in lines)
+    return not bare and any(map(expected.intersection, several))
+
+
 def _is_column(table: Table, name: str) -> bool:
     """Whether a name is not that of a struct, of pandas' row numbers, or of a spreadsheet's padding."""
     return not (table.headed and re.search(r"^\s*$|^__index|\(nested\)$", name))
@@ -80,7 +91,10 @@ def _bare_ids(text: Text, expected: set[str]) -> Iterator[str]:
         for line in lines:
             cells = [line := line.rstrip("\n")]
             if line.startswith('"') and (line not in expected or text.name.lower().endswith(".csv")):
-                cells = list(filter(None, next(csv.reader(chain([line + "\n"], lines), strict=True))))
+                escape = "\\" if re.fullmatch(r'"([^"\\]|\\.)*\\"([^"\\]|\\.)*"', line) else None  # Spark's
+                cells = list(
+                    filter(None, next(csv.reader(chain([line + "\n"], lines), strict=True, escapechar=escape)))
+                )
             elif line not in expected:
                 cells = [cell.strip() for cell in re.split("[,;\t]", line) if cell.strip()]
                 cells = cells if len(cells) < 2 or expected.intersection(cells) else [line]
@@ -101,19 +115,21 @@ def read_item_table(source: Any, options: LogOptions | None = None, column_name:
     parts: list[pa.Table] = []
 
     def visit(table: Table, _: float) -> None:
+        real = [at for at, name in enumerate(table.names) if _is_column(table, name)]
         if chooser.options.item is not None:
             place = chooser.locate("item", table, {})
         else:
-            place = (_id_columns("item", column_name, table.names if table.headed else []) or [0])[0]
-        places = [place, *(at for at, name in enumerate(table.names) if at != place and _is_column(table, name))]
+            place = (_id_columns("item", column_name, table.names if table.headed else []) or real or [0])[0]
+        places = [place, *(at for at in real if at != place)]
         selected = ", ".join(f"{table.cells[at]} AS v{at}" for at in places)
         cells = database.sql(f"SELECT {selected} {table.clause(places)}")
-        kinds = list(map(str, cells.types))
-        texts = [as_id(f"v{place}", kinds[0], "item", chooser.options.missing or [])]
-        texts += [f"trim({as_text(f'v{at}', kind)})" for at, kind in zip(places[1:], kinds[1:], strict=True)]
-        names = ["item", *(table.names[at].strip() if table.headed else f"column{at}" for at in places[1:])]
-        folders = {name: literal(value) for name, value in table.partition.items() if name not in names}
-        part = cells.project(", ".join([*texts, *folders.values()])).to_arrow_table().rename_columns([*names, *folders])
+        kinds = dict(zip(places, map(str, cells.types), strict=True))
+        columns = {"item": as_id(f"v{place}", kinds.pop(place), "item", chooser.options.missing or [])}
+        for at, kind in kinds.items():
+            name = table.names[at].strip() if table.headed else f"column{at}"
+            columns.setdefault(name, rf"nullif(trim({as_text(f'v{at}', kind)}), '\N')")
+        columns |= {name: literal(value) for name, value in table.partition.items() if name not in columns}
+        part = cells.project(", ".join(columns.values())).to_arrow_table().rename_columns(list(columns))
         parts.append(part.filter(part[0].is_valid()))
 
     with connect(describe(source)) as database:

@@ -86,8 +86,8 @@ def _unzip(path: Location, folder: Path) -> None:
 
 
 def _is_hidden(parts: Sequence[str]) -> bool:
-    """As _SUCCESS, _temporary/, .part-0.crc and __MACOSX/ are. A partition's column may begin with an underscore."""
-    return any(part.startswith(".") or (part.startswith("_") and "=" not in part) for part in parts)
+    """As _SUCCESS, .part-0.crc, __MACOSX/ and Hadoop's day=1_$folder$ are. A partition such as _day=1 is not."""
+    return any(re.search(r"^\.|^_[^=]*$|_\$folder\$$", part) for part in parts)
 
 
 def _parts(path: Location) -> tuple[str, ...]:

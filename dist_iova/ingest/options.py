@@ -19,15 +19,15 @@ class ReadingFields(Base):
     time: Annotated[Column | None, "The column of times."] = None
     weight: Annotated[Column | None, "A column of weights: a quantity, a play count, seconds watched."] = None
     event: Annotated[Column | None, "The column that names the kind of event."] = None
-    event_weights: Annotated[dict[str, float] | None, "Such as purchase=5. Below 0 is a dislike; 0 is dropped."] = None
-    min_rating: Annotated[float | None, "A rating below this is not a liking."] = None
+    event_weights: Annotated[dict[str, float] | None, "An event's weight. Below 0 is a dislike; 0 is dropped."] = None
+    min_rating: Annotated[float | None, "The least rating that counts as positive."] = None
     missing: Annotated[list[str] | None, "A marker that means 'no id', such as guest or -1."] = None
-    time_format: Annotated[str | None, "Such as %d/%m/%Y, where a date could mean two days."] = None
+    time_format: Annotated[str | None, "How times are written, such as %d/%m/%y."] = None
     format: Annotated[
         Literal["csv", "tsv", "jsonl", "json", "lists", "parquet"] | None,
-        "csv, tsv, jsonl, lists or parquet, where the file does not show it.",
+        "csv, tsv, json, jsonl, lists or parquet, where the file does not show it.",
     ] = None
     sep: Annotated[str | None, "The separator, where it is not found."] = None
-    encoding: Annotated[str, "Such as cp1252 or utf-16. The default is utf-8."] = "utf-8"
+    encoding: Annotated[str, "The encoding of text, such as cp1252 or utf-16. The default is utf-8."] = "utf-8"
     header: Annotated[bool | None, "Whether the first row names the columns."] = None
     trim: Annotated[bool | None, "Whether spaces around an id are dropped."] = None

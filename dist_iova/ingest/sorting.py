@@ -1,6 +1,5 @@
 """Sorts rows by user and item through files on disk, in less time and memory than DuckDB's ORDER BY takes."""
 
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -22,16 +21,24 @@ def bucket_size(rows: int) -> int:
     return max(ROWS_AT_ONCE, rows // _MOST_BUCKETS + 1)
 
 
-def sorted_buckets(query: duckdb.DuckDBPyRelation) -> Iterator[dict[str, NDArray[Any]]]:
+def sorted_buckets(query: duckdb.DuckDBPyRelation, folder: Path) -> Iterator[dict[str, NDArray[Any]]]:
     """Yield the other columns for each value of `bucket` in turn, in order of `user` and `item`."""
-    with tempfile.TemporaryDirectory(prefix="dist-iova-") as folder:
-        for path in _scatter(query.to_arrow_reader(ROWS_AT_ONCE), Path(folder)):
-            with pa.OSFile(str(path)) as file:
-                rows = pa.ipc.open_stream(file).read_all()
-            path.unlink()
-            columns = {name: rows[name].to_numpy() for name in rows.column_names}
-            order = np.argsort(columns["user"].astype(np.int64) << 32 | columns["item"])
-            yield {name: array.take(order) for name, array in columns.items()}
+    for path in _scatter(query.to_arrow_reader(ROWS_AT_ONCE), folder):
+        with pa.OSFile(str(path)) as file:
+            rows = pa.ipc.open_stream(file).read_all()
+        path.unlink()
+        columns = {name: rows[name].to_numpy() for name in rows.column_names}
+        user, item = columns["user"].astype(np.int64), columns["item"]
+        order = _argsort((user - user.min()) << int(item.max()).bit_length() | item)
+        yield {name: array.take(order) for name, array in columns.items()}
+
+
+def _argsort(keys: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Where the keys leave room for their positions, sorting both as one number takes a third of the time."""
+    bits = len(keys).bit_length()
+    if keys.max() >> (63 - bits):
+        return np.argsort(keys)
+    return np.sort(keys << bits | np.arange(len(keys))) & ((1 << bits) - 1)
 
 
 def _scatter(batches: Iterable[pa.RecordBatch], folder: Path) -> list[Path]:

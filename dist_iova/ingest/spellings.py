@@ -10,7 +10,8 @@ from dist_iova.errors import InputError
 log = logging.getLogger(__name__)
 
 _FLOAT = r"^-?(0|[1-9]\d*)\.\d+([eE]\+?\d+)?$"
-_MARKER = r"(?i)^\s*(n/?a|#n/a|<na>|null|none|nan|nil|undefined|unknown|\(not set\)|\(null\)|[-?]|)\s*$"
+_ROUNDED = r"^-?\d([.,]\d{1,5}E\+[12]\d|\.\d+[eE]\+?(1[6-9]|2\d))$"  # as a spreadsheet, or any float, writes a long id
+_MARKER = r"(?i)^\s*(n/?a|<na>|null|none|nan|nil|undefined|unknown|\(not set\)|\(null\)|#n/a|#ref!|#value!|[-?]|)\s*$"
 _FEW = 5  # fewer ids than this do not show what an id looks like
 
 
@@ -29,12 +30,33 @@ def _without_decimals(ids: pa.Array) -> pa.Array:
     return pc.coalesce(numbers.cast(pa.int64()).cast(ids.type), ids)
 
 
+def _any_match(ids: pa.Array, pattern: str) -> bool:
+    return bool(pc.match_substring_regex(ids, pattern).true_count)
+
+
+def _without_markers(ids: pa.Array, name: str, role: str) -> pa.Array:
+    """Put null for an id such as `None`, if the others are too unlike it. Beside any text, `NA` is a name or a code."""
+    marked = pc.match_substring_regex(ids, _MARKER)
+    if not marked.true_count or len(others := ids.filter(pc.invert(marked))) < _FEW:
+        return ids
+    if pc.match_substring_regex(others, r"^\s*-?\d+(\.0+)?\s*$").false_count:
+        marked = pc.and_not(marked, pc.equal(pc.utf8_upper(ids), "NA"))
+    words = _any_match(others, r"^\D*$")
+    if markers := ids.filter(marked).tolist():
+        reading = "an ordinary" if words else "no"
+        log.warning("%s: %s is read as %s %s. Give --missing to say what means none.", name, markers, reading, role)
+    return ids if words else pc.if_else(marked, None, ids)
+
+
 def meant_ids(ids: pa.Array, name: str, role: str, *, find_markers: bool, refuse_spaces: bool) -> pa.Array:
     """Return what each of a log's distinct text ids stands for: itself, another of them, or null for no id."""
-    if len(rounded := ids.filter(pc.match_substring_regex(ids, r"^\d[.,]\d{1,5}E\+[12]\d$"))):
+    if len(rounded := ids.filter(pc.match_substring_regex(ids, _ROUNDED))):
         raise InputError(
-            f"{name} has the {role} {rounded[0].as_py()!r}, which a spreadsheet has rounded. Export the ids as text."
+            f"{name} has the {role} {rounded[0].as_py()!r}, which a data frame or a spreadsheet has rounded. "
+            "Export the ids as text."
         )
+    if role == "item" and pc.all(pc.match_substring_regex(ids, r"^\[.*\]$")).as_py() and _any_match(ids, ", "):
+        raise InputError(f"{name} has lists written as text, such as {ids[-1].as_py()[:40]!r}. Give a row an item.")
     bare = pc.utf8_trim(ids, " \N{NO-BREAK SPACE}")
     spaced = pc.not_equal(bare, ids)
     if refuse_spaces and spaced.true_count and len(twins := ids.filter(pc.and_(spaced, pc.is_in(bare, ids)))):
@@ -42,15 +64,7 @@ def meant_ids(ids: pa.Array, name: str, role: str, *, find_markers: bool, refuse
             f"{name} has the {role}s {twins[0].as_py()!r} and {twins[0].as_py().strip()!r}, which differ only by "
             "spaces. Give --trim if they are the same, or --no-trim if they are not."
         )
-    if find_markers and (marked := pc.match_substring_regex(ids, _MARKER)).true_count and marked.false_count >= _FEW:
-        others = ids.filter(pc.invert(marked))
-        if pc.match_substring_regex(others, r"^\s*-?\d+(\.0+)?\s*$").false_count:  # NA may be a name or a code
-            marked = pc.and_not(marked, pc.equal(pc.utf8_upper(ids), "NA"))
-        if marked.true_count and not pc.match_substring_regex(others, r"\d").false_count:
-            log.warning(
-                "%s: %s is read as no %s. Give --missing to say what is.", name, ids.filter(marked).tolist(), role
-            )
-            ids = pc.if_else(marked, None, ids)
+    ids = _without_markers(ids, name, role) if find_markers else ids
     plain = _without_decimals(ids)
     if plain is ids or len(plain.unique()) == len(ids.unique()):
         return ids

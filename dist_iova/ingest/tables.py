@@ -37,7 +37,7 @@ _OTHER_ENDINGS = (".xlsx", ".xls", ".ods", ".tar", ".tgz", ".7z", ".avro", ".orc
 _READ_ERRORS = duckdb.Error, pa.ArrowException, OSError, EOFError, LZMAError, csv.Error, UnicodeError, JSONDecodeError
 _LISTS = pa.ListType | pa.LargeListType | pa.FixedSizeListType
 _JSON_START = r'\s*(\[\s*("|-?\d+\s*,)|(\[\s*)?\{\s*")'  # an array of ids, an array of objects, or an object
-_BY_COLUMN = r'\{"[^"]*":\{"\d+":'  # as pandas writes JSON, unless it is told otherwise
+_BY_COLUMN = r'\{\s*"[^"]*":\s*\{\s*"\d+":'  # as pandas writes JSON, unless it is told otherwise
 _EXACT_DECIMAL = r'([^\\]":\s*)(\d{9,}\.\d{7,})'  # in JSON, a time with more digits than a float holds
 
 
@@ -54,7 +54,8 @@ def connect(name: str) -> Iterator[Database]:
         with duckdb.connect(config={**settings, "autoinstall_known_extensions": "false"}) as database:
             database.execute("""
                 SET enable_progress_bar = true; SET enable_progress_bar_print = false; SET progress_bar_time = 0;
-                SET arrow_large_buffer_size = true; SET TimeZone = 'UTC'; SET Calendar = 'gregorian'""")
+                SET enable_external_file_cache = false; SET arrow_large_buffer_size = true;
+                SET TimeZone = 'UTC'; SET Calendar = 'gregorian'""")
             try:
                 yield database
             except (duckdb.OutOfMemoryException, duckdb.IOException) as error:
@@ -67,9 +68,9 @@ def _explained(name: str) -> Iterator[None]:
     """Turn a library's page of diagnosis into one message."""
     try:
         yield
-    except duckdb.OutOfMemoryException:
-        raise
     except _READ_ERRORS as error:
+        if isinstance(error, duckdb.OutOfMemoryException) or "Could not write" in str(error):
+            raise  # the machine's fault, which `connect` explains
         cause = re.split(r"\n\s*(?:Possible |LINE \d|The search space|file = )", str(error))[0]
         cause = re.sub(r'^[\w ]+Error: | in file ".*?",', "", cause)  # the file may be a scratch copy
         cause = "; ".join(line.strip(" .")[:200] for line in cause.splitlines() if line.strip())
@@ -203,7 +204,7 @@ def _pointer(key: str) -> str:
 def _open_json(database: Database, text: Text) -> Table:
     """DuckDB finds the keys. Values stay JSON, because a type found in the first records may not hold later ones."""
     head = "".join(text.lines)
-    if re.match(_BY_COLUMN, head) and "\n" not in head.rstrip():
+    if re.match(_BY_COLUMN, head) and "\n{" not in head:
         columns = json.loads(text.path.read_text(encoding="utf-8"))
         table = pa.table({key: pa.array(map(json.dumps, cells.values()), pa.json_()) for key, cells in columns.items()})
         return _open_arrow(database, text.name, table.schema, table.select)
@@ -251,8 +252,9 @@ def _open_frame(database: Database, given: Any, chooser: ColumnChooser) -> Table
         return _open_arrow(
             database, name, schema, lambda tops: pa.table({str(at): _from_pandas(given.iloc[:, at]) for at in tops})
         )
-    if polars and isinstance(given, polars.DataFrame | polars.LazyFrame):  # Arrow has no 128-bit integers
-        given = given.lazy().cast(dict.fromkeys((polars.Int128, polars.UInt128), polars.String)).collect()
+    if polars and isinstance(given, polars.DataFrame | polars.LazyFrame):  # Arrow lacks three of its types
+        wide = dict.fromkeys((polars.Int128, polars.UInt128), polars.String)
+        given = given.lazy().drop(polars.selectors.object()).cast(wide).collect()
     elif sp.issparse(given):
         entries = given.tocoo()
         given = pa.table({"user": entries.row, "item": entries.col, "rating": entries.data}).filter(entries.data != 0)

@@ -4,6 +4,7 @@ A number's unit is known only once the whole log is read, so a time is first hel
 `whole` number, which for a date counts nanoseconds, and the `billionths` of a number's fraction.
 """
 
+import logging
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ from duckdb import DuckDBPyConnection as Database
 from dist_iova.errors import InputError
 from dist_iova.ingest.text import literal
 from dist_iova.ingest.values import BLANK, EXACT_BELOW, SIGNED, as_text, narrow, refusal
+
+log = logging.getLogger(__name__)
 
 BAD_TIME = "it has the time "
 _FIX = "--time-format, such as %d/%m/%Y"
@@ -26,16 +29,24 @@ _IN_UTC += ["%a, %d %b %Y %H:%M:%S GMT", "%Y%m%dT%H%M%S", "%Y%m%dT%H%M%SZ"]
 _WITH_OFFSET = ["%a, %d %b %Y %H:%M:%S %z", "%d/%b/%Y:%H:%M:%S %z", "%Y%m%dT%H%M%S%z"]
 # DuckDB knows no summer time by its name, and takes BST for Bangladesh's.
 _ZONES = {"Z": "Z", "BST": "+01", "CEST": "+02", "EEST": "+03", "EDT": "-04", "CDT": "-05", "MDT": "-06", "PDT": "-07"}
-_COMPACT = """CASE WHEN whole BETWEEN 19000101 AND 21001231 THEN try_strptime(whole::VARCHAR, '%Y%m%d')
-                   WHEN whole BETWEEN 19000101000000 AND 21001231235959
-                   THEN try_strptime(whole::VARCHAR, '%Y%m%d%H%M%S') END"""
+_COMPACT = """CASE WHEN whole BETWEEN 19000101 AND 21001231 OR whole BETWEEN 19000101000000 AND 21001231235959
+                   THEN try_strptime(rpad(whole::VARCHAR, 14, '0'), '%Y%m%d%H%M%S') END"""
 
 
 class Clock(NamedTuple):
-    nanoseconds: str  # SQL over the table `events`, NULL for a row with no time
-    first: int
-    last: int
+    nanoseconds: str  # SQL over the view `events`
     dated: bool  # false for a counter, such as 1, 2, 3
+
+
+class _Times(NamedTuple):
+    """A log's times that have one form and one order of magnitude."""
+
+    form: int
+    magnitude: int
+    rows: int
+    least: int
+    most: int
+    compact: bool  # whether they all read as dates, as 20240501 does
 
 
 def with_times(query: str, kind: str, pattern: str | None) -> str:
@@ -43,7 +54,7 @@ def with_times(query: str, kind: str, pattern: str | None) -> str:
     if kind == "DATE" or kind.startswith("TIMESTAMP"):
         return f"SELECT *, {_nanoseconds('time_cell')} AS whole, 0 AS billionths, {_DATE} AS form FROM ({query})"
     if kind in SIGNED and not pattern:
-        return f"SELECT *, time_cell AS whole, 0 AS billionths, {_NUMBER} AS form FROM ({query})"
+        return f"SELECT *, time_cell::BIGINT AS whole, 0 AS billionths, {_NUMBER} AS form FROM ({query})"
     if kind in EXACT_BELOW:
         return f"""SELECT *, try_cast(floor(time_cell) AS BIGINT) AS whole, {_NUMBER} AS form,
                           try_cast((time_cell - floor(time_cell)) * 1e9 AS INTEGER) AS billionths FROM ({query})"""
@@ -95,44 +106,55 @@ def _nanoseconds(stamp: str) -> str:
     return f"coalesce(try(epoch_ns({stamp})), sign(epoch({stamp})) * {_MOST_NANOSECONDS})"
 
 
-def find_clock(database: Database, name: str) -> Clock:
-    """Work out the unit of the times in `events`. Two units, which would be put in the wrong order, are refused."""
-    forms = {form for (form,) in database.sql("SELECT DISTINCT form FROM events WHERE whole IS NOT NULL").fetchall()}
+def find_clock(database: Database, name: str, *, asked: bool) -> Clock:
+    """Work out how the times in `events` are read. Unless times were `asked` for, a row with none is the earliest."""
+    found = database.sql(f"""
+        SELECT form, floor(log10(greatest(whole, 1)))::TINYINT, count(*), min(whole), max(whole),
+               count({_COMPACT}) = count(*) FROM events GROUP BY 1, 2, whole IS NULL ORDER BY 2""")
+    groups = [_Times(*row) for row in found.fetchall()]
+    rows, lacking = sum(group.rows for group in groups), sum(group.rows for group in groups if group.least is None)
+    groups = [group for group in groups if group.least is not None]
+    problem = f"{name} has no time in {lacking:,} of {rows:,} rows."
+    if 2 * lacking > rows and not asked:
+        raise InputError(problem)
+
+    forms, date = {group.form for group in groups}, _clipped(_MOST_NANOSECONDS)
     if forms & {_DAY_FIRST, _MONTH_FIRST}:
-        _settle_day_and_month(database, name, month_first=_MONTH_FIRST in forms)
-    sizes = database.sql(f"""
-        SELECT floor(log10(greatest(whole, 1))), count({_COMPACT}) = count(*), min(whole), max(whole)
-        FROM events WHERE form = {_NUMBER} AND whole IS NOT NULL GROUP BY 1 ORDER BY 1""").fetchall()
-    dated = bool(forms - {_NUMBER})
-    if dated and (odd := [least for digits, _, least, _ in sizes if digits not in (8, 9)]):
+        date = _slashed_dates(database, name, month_first=_MONTH_FIRST in forms)
+    number, dated = _numbers([group for group in groups if group.form == _NUMBER], name, bool(forms - {_NUMBER}))
+    nanoseconds = f"if(form = {_NUMBER}, {number}, {date})"
+    if lacking and not asked:
+        log.warning("%s They count as its earliest. With --time they are dropped.", problem)
+        nanoseconds = f"coalesce({nanoseconds}, (SELECT min({nanoseconds}) FROM events))"
+    return Clock(nanoseconds, dated)
+
+
+def _numbers(groups: list[_Times], name: str, beside_dates: bool) -> Clock:
+    """Work out the unit of the times that are numbers. Two units, which would be put out of order, are refused."""
+    if beside_dates and (odd := [group.least for group in groups if group.magnitude not in (8, 9)]):
         raise InputError(f"{name} has both dates and the time {odd[0]}. Give all times in one form.")
-    if sizes and all(compact for _, compact, _, _ in sizes):  # such as 20240501
-        number, dated = f"epoch_ns({_COMPACT})", True
-    else:
-        for (fewer, compact, early, _), (more, _, late, _) in pairwise(sizes):
-            if (compact and more > 7) or (fewer >= 8 and more - fewer >= 3):
-                raise InputError(f"{name} has the times {early} and {late}. Give all times in one unit.")
-        largest = max((most for *_, most in sizes), default=0)
-        unit = next((unit for unit in (10**9, 10**6, 10**3) if largest * unit < _MOST_NANOSECONDS), 1)
-        number = f"{_clipped(_MOST_NANOSECONDS // unit)} * {unit} + billionths // {10**9 // unit}"
-        dated = dated or largest * unit >= 10**17
-    nanoseconds = f"CASE WHEN form = {_NUMBER} THEN {number} ELSE {_clipped(_MOST_NANOSECONDS)} END"
-    first, last = database.sql(f"SELECT min({nanoseconds}), max({nanoseconds}) FROM events").fetchall()[0]
-    return Clock(nanoseconds, first or 0, last or 0, dated)
+    if groups and all(group.compact for group in groups):
+        return Clock(f"epoch_ns({_COMPACT})", dated=True)
+    for small, large in pairwise(groups):
+        if small.compact or (small.magnitude >= 8 and (large.compact or large.magnitude - small.magnitude >= 3)):
+            raise InputError(f"{name} has the times {small.least} and {large.least}. Give all times in one unit.")
+    largest = max((group.most for group in groups), default=0)
+    unit = next((unit for unit in (10**9, 10**6, 10**3) if largest * unit < _MOST_NANOSECONDS), 1)
+    nanoseconds = f"{_clipped(_MOST_NANOSECONDS // unit)} * {unit} + billionths // {10**9 // unit}"
+    return Clock(nanoseconds, beside_dates or largest * unit >= 10**17)
 
 
 def _clipped(limit: int) -> str:
     return f"CASE WHEN whole > {limit} THEN {limit} WHEN whole < -{limit} THEN -{limit} ELSE whole END"
 
 
-def _settle_day_and_month(database: Database, name: str, *, month_first: bool) -> None:
-    """Read every date such as 01/05/2024 in the order that one such as 13/05/2024 or 05/13/2024 shows."""
-    stamp, rows = "make_timestamp_ns(whole)", f"WHERE form = {_DAY_FIRST} AND abs(whole) < {_MOST_NANOSECONDS}"
-    (example,) = database.sql(f"SELECT max(strftime({stamp}, '%d/%m/%Y')) FROM events {rows}").fetchall()[0]
+def _slashed_dates(database: Database, name: str, *, month_first: bool) -> str:
+    """Return SQL for dates, with 01/05/2024 in the order that one such as 13/05/2024 or 05/13/2024 shows."""
+    stamp, unsure = "make_timestamp_ns(whole)", f"form = {_DAY_FIRST} AND abs(whole) < {_MOST_NANOSECONDS}"
+    (example,) = database.sql(f"SELECT max(strftime({stamp}, '%d/%m/%Y')) FROM events WHERE {unsure}").fetchall()[0]
     day_first = example is not None and int(example[:2]) > 12
     if day_first == month_first:
         problem = "and others that begin with the month" if day_first else "which could mean two days"
         raise InputError(f"{name} has the date {example}, {problem}. Give {_FIX}.")
-    if month_first:
-        swapped = f"strptime(strftime({stamp}, '%d %m %Y %H %M %S'), '%m %d %Y %H %M %S')"
-        database.execute(f"UPDATE events SET whole = epoch_ns({swapped}) {rows}")
+    swapped = f"epoch_ns(strptime(strftime({stamp}, '%d %m %Y %H %M %S'), '%m %d %Y %H %M %S'))"
+    return f"CASE WHEN {month_first} AND {unsure} THEN {swapped} ELSE {_clipped(_MOST_NANOSECONDS)} END"

@@ -37,7 +37,7 @@ def as_id(cell: str, kind: str, role: str, missing: list[str], *, integer: bool 
 
     text = as_text(cell, kind)
     if kind in SIGNED or kind in EXACT_BELOW:
-        number = cell if kind in SIGNED else whole(cell, EXACT_BELOW[kind])
+        number = f"{cell}::BIGINT" if kind in SIGNED else whole(cell, EXACT_BELOW[kind])
         if integer and not missing:
             return number
         text = f"({number})::VARCHAR"
@@ -49,7 +49,8 @@ def as_id(cell: str, kind: str, role: str, missing: list[str], *, integer: bool 
                          ELSE {text} END"""
     elif kind == "BLOB":  # as Hive and Impala write text
         binary = refusal(f"binary {role} id", cell, "which is not text; give ids as integers or text")
-        text = f"CASE WHEN {cell} IS NOT NULL THEN coalesce(try(decode({cell})), {binary}) END"
+        decoded = f"try(decode({cell}))"  # with a null byte, it is rather a number, such as Polars' Int128
+        text = f"CASE WHEN NOT contains({decoded}, chr(0)) THEN {decoded} WHEN {cell} IS NOT NULL THEN {binary} END"
     present = " AND ".join(f"{text} != {literal(marker)}" for marker in (*_NO_IDS, *missing))
     if integer:
         number = f"try_cast({text} AS BIGINT)"
@@ -75,5 +76,5 @@ def as_number(cell: str, kind: str, role: str, *, required: bool, decimal_comma:
         try_cast({text} AS DOUBLE),
         CASE WHEN {BLANK.format(text)} THEN NULL
              WHEN regexp_full_match({tidy}, '[-+]?\d+(\.\d*|,\d\d?)?') THEN replace({tidy}, ',', '.')::DOUBLE
-             WHEN lower({tidy}) IN ('true', 'false', 'yes', 'no') THEN {tidy}::BOOLEAN::DOUBLE
+             WHEN try_cast({tidy} AS BOOLEAN) IS NOT NULL THEN {tidy}::BOOLEAN::DOUBLE
              ELSE {wrong if required else "NULL"} END)"""

@@ -8,6 +8,7 @@ import pyarrow as pa
 import scipy.sparse as sp
 from numpy.typing import NDArray
 
+from dist_iova.ingest.spellings import as_known
 from dist_iova.preparing.split import NEW
 from dist_iova.store.chunks import chunks
 from dist_iova.store.folder import Store
@@ -19,7 +20,8 @@ log = logging.getLogger(__name__)
 def earlier_parts(store: Store, matrix: sp.csr_array, user_ids: pa.Array, item_ids: pa.Array) -> NDArray[np.int8]:
     """Returns, for each entry of `matrix`, whose rows are sorted, its part in `store`, or NEW."""
     old, parts = replace(store.matrix, ratings=None, weights=None, events=None), np.full(matrix.nnz, NEW, np.int8)
-    old_user, new_item = positions(user_ids, store.user_ids), positions(store.item_ids, item_ids)
+    old_user = positions(as_known(user_ids, store.user_ids), store.user_ids)
+    new_item = positions(as_known(store.item_ids, item_ids), item_ids)
     for role, matches in (("user", old_user), ("item", new_item)):
         if matches.max() < 0:
             log.warning("No %s of this log is in %s. Check that their ids are written alike.", role, store.path)

@@ -48,10 +48,10 @@ def read_log(sources: Any, chooser: ColumnChooser, *, ranked: bool = False) -> L
     with _spooling() as (pairs, likings, dislikes):
         with read_events(sources, chooser) as found:
             require_memory(found.rows * (9 + 3 * found.rated + 12 * found.timed), found.name)
-            returned, liked = 0, 0
+            returned, liked, min_rating = 0, 0, chooser.settings.min_rating
             for batch in found.batches():
                 pair = batch.user.astype(np.int64) << 32 | batch.item
-                returns = _return_times(batch, pair, chooser.settings.min_rating)
+                returns = _return_times(batch, pair, min_rating) if found.disliked.get("negative") else None
                 stands = batch.liked if returns is None else batch.liked & (returns == np.inf)
                 liked += int(np.count_nonzero(stands))
                 returned += int(np.count_nonzero(batch.liked & ~stands))
@@ -174,13 +174,11 @@ def _seconds(nanoseconds: NDArray[np.int64]) -> NDArray[np.float64]:
     return whole.astype(np.float64) + (nanoseconds - whole * 10**9) / 1e9
 
 
-def _return_times(batch: EventBatch, pair: NDArray[np.int64], min_rating: float | None) -> NDArray[np.float64] | None:
+def _return_times(batch: EventBatch, pair: NDArray[np.int64], min_rating: float | None) -> NDArray[np.float64]:
     """For each row, when its pair was next taken back, or infinity. A low rating takes back no higher one."""
     back = ~batch.liked
     if min_rating is not None and batch.rating is not None:
         back &= ~(batch.rating < np.float32(min_rating))
-    if not back.any():
-        return None
     times = np.zeros(len(pair)) if batch.time is None else _seconds(batch.time)
     order = np.flatnonzero(np.isin(pair, pair[back]))
     order = order[np.lexsort((back[order], times[order], pair[order]))]
@@ -221,8 +219,5 @@ def _add_events(spool: _Spool, batch: EventBatch, returns: NDArray[np.float64] |
     tied, keys = np.union1d(repeats, repeats + 1), (batch.weight, batch.rating, batch.item, times, batch.user)
     rows[tied] = rows[tied][np.lexsort([key[rows[tied]] for key in keys if key is not None])]
     columns = {"indices": batch.item, "ratings": batch.rating, "weights": batch.weight, "times": times}
-    spool.add(
-        batch.user[rows],
-        returned=np.full(len(rows), np.inf) if returns is None else returns[rows],
-        **{name: array[rows] for name, array in columns.items() if array is not None},
-    )
+    columns["returned"] = returns
+    spool.add(batch.user[rows], **{name: array[rows] for name, array in columns.items() if array is not None})

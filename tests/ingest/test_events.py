@@ -72,6 +72,8 @@ EXPORTS = {
     "a quoted path": 'user,item,title\n1,10,"C:\\dir\\"\n2,11,"a ""b"""\n',
     "tabs in reviews": 'user,item,review\n1,10,"a\tb\nc\td"\n2,11,"e\tf\ng\th"\n',
     "Snowflake's escapes": "user,title,item\n1,Screen\\, 55,10\n2,two\\\nlines,11\n\\\\N,x,12\n",
+    "MySQL's escapes and nulls": "user,title,item\n1,a\\,b,10\n2,x,11\n3,x,\\N\n",
+    "pandas' indented JSON": pd.DataFrame({"user": [1, 2], "item": [10, 11]}).to_json(indent=1),
     "an unquoted path": "user,folder,item\n1,C:\\,10\n2,D:\\,11\n",
     "pandas' JSON": pd.DataFrame({"user": [1, 2, None], "item": ["10", 11, 12]}).to_json(),
     "gzip with no ending": gzip.compress(b"user,item\n1,10\n2,11\n"),
@@ -84,6 +86,32 @@ EXPORTS = {
 @pytest.mark.parametrize("kind", EXPORTS)
 def test_a_warehouses_export(kind, file):
     assert pairs(file(EXPORTS[kind], "000000_0")) == [("1", "10"), ("2", "11")]
+
+
+def test_quotes_in_exports_that_do_not_double_them(file):
+    assert pairs(file('1\t"55\\""\n2\tx\n'), user=0, item=1) == [("1", '55"'), ("2", "x")]
+    assert pairs(file('1,"Big" one\n2,x\n'), user=0, item=1) == [("1", '"Big" one'), ("2", "x")]
+    with pytest.raises(InputError, match="unterminated quote"):
+        pairs(file('user,item\n1,"open\n2,x\n'))
+
+
+@pytest.mark.parametrize(
+    ("items", "message"), [([2.0**60, 1], "has rounded"), ([[1, 2], [3]], "lists written as text")]
+)
+def test_ids_that_a_frame_spoilt_as_it_wrote_them_are_refused(items, message, file):
+    with pytest.raises(InputError, match=message):
+        pairs(file(pd.DataFrame({"user": [1, 2], "item": items}).to_csv()))
+
+
+def test_a_part_that_is_read_twice_loses_no_row():
+    parts = [pa.table({"user": [str(part)], "item": ["1"], "time": ["1"]}) for part in (1, "a", 2)]
+    parts.append(pa.table({"user": ["3"], "item": ["b"], "time": ["soon"]}))
+    assert pairs(parts) == [("1", "1"), ("2", "1"), ("3", "b"), ("a", "1")]
+
+
+def test_keys_of_any_size_are_sorted():
+    for keys in (np.array([5, 0, 3]), np.array([2**62, 0, 2**61])):
+        assert list(sorting._argsort(keys)) == [1, 2, 0]
 
 
 def test_the_apostrophe_of_our_own_csv_is_undone(file):
@@ -112,7 +140,7 @@ def test_a_delta_table_is_read_without_its_deleted_rows(tmp_path, s3):  # noqa: 
 
 
 def test_rare_types_of_column():
-    frame = pl.DataFrame({"user": [1], "item": [2], "big": pl.Series([3], dtype=pl.Int128)})
+    frame = pl.DataFrame({"user": [1], "item": [2], "big": pl.Series([3], dtype=pl.Int128), "any": [object()]})
     assert pairs(frame) == [(1, 2)]
     table = log_with(rating=np.array([2.5, 3.5], np.float16), other=pa.array([1, 2], pa.decimal256(50)))
     assert list(read(table, min_rating=3.5)[1].liked) == [False, True]
@@ -142,6 +170,7 @@ def test_an_id_with_and_without_decimals_is_one(file):
         ("{}", "NA", {"missing": ""}, True),
         ("u{}", "NA", {}, True),
         ("u{}", "null", {}, False),
+        ("{}", "#REF!", {}, False),
         ("u{}", "guest", {"missing": "guest"}, False),
         ("{}", "-1", {"missing": [-1, "guest"]}, False),
     ],
@@ -157,6 +186,8 @@ def test_a_marker_for_no_id(others, marker, options, kept):
     [
         ({"label:float": [0, 1]}, {}),
         ({"label": ["false", "true"]}, {"rating": "label"}),
+        ({"clicked": ["f", "t"]}, {}),
+        ({"clicked": ["N", "Y"]}, {}),
         ({"rating": [-1, 0]}, {}),
         ({"rating": [-5, -1]}, {"min_rating": -2}),
         ({"Quantity": [-2, 3]}, {}),
@@ -216,7 +247,7 @@ def test_a_user_whose_rows_are_all_dropped_is_still_named():
 )
 def test_a_time_of_any_form_is_found_and_gives_unix_nanoseconds(time):
     events, rows = read(log_with(event_ts=[time]))
-    assert (events.dated, events.time_range, list(rows.time)) == (True, (MAY * 10**9,) * 2, [MAY * 10**9])
+    assert (events.dated, list(rows.time)) == (True, [MAY * 10**9])
 
 
 @pytest.mark.parametrize("form", ["%d/%m/%Y %H:%M", "%-m/%-d/%Y %-I:%M %p"])
@@ -239,7 +270,11 @@ def test_a_counter_is_a_time_with_no_date_and_a_row_with_none_is_earliest():
 
 
 @pytest.mark.parametrize(
-    "times", [["01/02/2024"] * 2, ["13/05/2024", "05/13/2024"], ["x", "1"], [20240501, MAY], [MAY, MAY * 1000]]
+    "times",
+    [
+        *(["01/02/2024"] * 2, ["13/05/2024", "05/13/2024"], ["x", "1"]),
+        *([20240501, MAY], [MAY, MAY * 1000], [20240501093000, MAY * 1000]),
+    ],
 )
 def test_times_that_cannot_be_ordered_are_refused_only_if_they_were_asked_for(times, caplog):
     events, rows = read(log_with(time=times))

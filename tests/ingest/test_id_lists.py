@@ -33,6 +33,9 @@ LISTS = [
     ("a.csv", "Recalls\n\nitem_id,reason\n7,old\n123,new\n", ["7", "123"]),
     ("a.csv", '"too, old",123\nnew,7\n', ["123", "7"]),
     ("a.csv", 'user,item\n1,"\'+49"\n', ["+49"]),
+    ("a.csv", 'item_id,reason\n7,"see\n123\nabove"\n', ["7"]),
+    ("a.txt", "item_id reason\n123 old\n", ["123"]),
+    ("a.csv", '"\\"q\\" x"\n123\n', ['"q" x', "123"]),
     ("part", gzip.compress(b"123\nNA\n"), ["123", "NA"]),
     ("a.json", '["0123", 123, null]', ["0123", "123"]),
     ("a.txt", "[123, 7]", ["123", "7"]),
@@ -74,6 +77,8 @@ def test_a_table_of_items_keeps_its_other_columns(tmp_path):
     assert read_item_table(headed).to_pylist() == rows
     bare = saved(tmp_path, "1::Léon: a film::Drama\n2::Up::Comedy\n".encode("latin-1"), "movies.dat")
     assert read_item_table(bare, LogOptions(encoding="latin-1"))["column1"].to_pylist() == ["Léon: a film", "Up"]
+    indexed = saved(tmp_path, ",code,shelf,shelf\n0,17,\\N,x\n")
+    assert read_item_table(indexed, LogOptions(header=True)).to_pylist() == [{"item": "17", "shelf": None}]
     grouped = saved(tmp_path, "Details,,Values\nitem_id,title,price\nA1,Tea,3\n")
     assert read_item_table(grouped).to_pylist() == [{"item": "A1", "title": "Tea", "price": "3"}]
     parts = pa.table({"item": ["A1"], "shelf": ["top"]})

@@ -111,6 +111,7 @@ def test_nested_fields_and_binary_text_in_tables_and_parquet(tmp_path):
     ("source", "message"),
     [
         (pa.table({"user": [b"\xff"], "item": [1]}), "binary user id"),
+        (pa.table({"user": [(1).to_bytes(16, "little")], "item": [1]}), "binary user id"),
         (pd.Series([[1, 2]]), "The Series is not a log"),
     ],
 )
@@ -179,7 +180,9 @@ def test_folders_globs_and_archives(tmp_path):
         "b/empty.csv": "",
         "b/head.csv": csv([]),
     }
-    litter = dict.fromkeys(["_SUCCESS", ".1.csv.crc", "_temporary/0/3.csv", "__MACOSX/a/._1.csv"], csv([(9, 9, 9)]))
+    litter = dict.fromkeys(
+        ["_SUCCESS", ".1.csv.crc", "_temporary/0/3.csv", "__MACOSX/a/._1.csv", "a_$folder$"], csv([(9, 9, 9)])
+    )
     write(tmp_path / "_logs", parts | litter)
     with zipfile.ZipFile(tmp_path / "logs.zip", "w") as archive:
         for name, content in (parts | litter).items():

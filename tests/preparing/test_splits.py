@@ -215,6 +215,12 @@ def test_a_test_file_loses_the_events_that_the_earlier_store_trained_on(tmp_path
     assert (events(store, TEST), store.summary.dropped["test_trained_on_before"]) == ({(1, 2)}, 1)
 
 
+def test_a_store_is_continued_on_a_day_when_pandas_wrote_its_ids_as_floats(tmp_path):
+    before = dist_iova.prepare(pa.table({"user": [1, 2], "item": [7, 8]}), tmp_path / "before")
+    today = pa.table({"user": ["1.0", "2.0"], "item": ["7.0", "9.0"]})
+    assert dist_iova.prepare(today, tmp_path / "today", continues=before).summary.continues.known_events == 1
+
+
 def test_held_out_users_are_not_continued(store, tmp_path):
     log = planted_tastes(30, 20, 200)
     by_user = dist_iova.prepare(log, tmp_path / "by-user", split="held-out-users")
