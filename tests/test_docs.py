@@ -16,6 +16,7 @@ from dist_iova.preparing.synthetic import planted_tastes
 from helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+OWN_TESTS = "tutorial.md", "vector-index.md"  # see test_tutorial.py and serving/test_reasons.py
 NEEDS_MORE = re.compile(r"--workers \d|fetch|compare |s3://|\b(DATA|RUN)\b")
 
 
@@ -45,7 +46,9 @@ def clear(folder, outputs):
         shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page) and page.name not in OWN_TESTS], ids=lambda page: page.name
+)
 def test_a_pages_commands_run(page, desk, call, tmp_path, monkeypatch):
     shutil.copytree(desk[0], tmp_path, dirs_exist_ok=True)
     monkeypatch.syspath_prepend(tmp_path)

@@ -4,7 +4,7 @@ Each function imports what it needs, so that preparing data loads no torch and t
 """
 
 from dist_iova.api.preparing import fetch, prepare
-from dist_iova.api.serving import export, load, recommend, serve, similar
+from dist_iova.api.serving import asgi_app, export, load, recommend, serve, similar
 from dist_iova.api.training import evaluate, train
 
-__all__ = ["evaluate", "export", "fetch", "load", "prepare", "recommend", "serve", "similar", "train"]
+__all__ = ["asgi_app", "evaluate", "export", "fetch", "load", "prepare", "recommend", "serve", "similar", "train"]

@@ -16,6 +16,8 @@ from dist_iova.storage.output import reserve_output
 if TYPE_CHECKING:
     from collections.abc import Iterable, Mapping
 
+    from fastapi import FastAPI
+
     from dist_iova.cluster.workers import Count
     from dist_iova.parallel.group import Group
     from dist_iova.parallel.link import Link
@@ -217,6 +219,19 @@ def serve(
     load_run = partial(load, allow=allow, deny=deny, where=where, device=device, unfinished=unfinished)
     token = os.environ.get(TOKEN_VARIABLE) if token is None else token
     run_server(lambda: Service(locate(source), load_run, data), host, port, token)
+
+
+def asgi_app(source: Address, *, token: str | None = None, data: Address | None = None, **options: Any) -> FastAPI:
+    """Return the app of `serve`, for Ray Serve or another ASGI server. `options` are keywords of `load`.
+
+    It cannot know who can reach it, so it always needs a `token`, by default the variable DIST_IOVA_TOKEN.
+    """
+    from dist_iova.serving.app import TOKEN_VARIABLE, check_access, create_app
+    from dist_iova.serving.service import Service
+
+    token = os.environ.get(TOKEN_VARIABLE) if token is None else token
+    check_access(None, token)
+    return create_app(Service(locate(source), partial(load, **options), data), token)
 
 
 def _open(run: Address, unfinished: bool) -> RunFolder:

@@ -2,22 +2,19 @@
 
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import pyarrow as pa
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 from dist_iova import models
 from dist_iova.errors import InputError
-from dist_iova.models.base import Model
+from dist_iova.exporting.vector_tables import dimensions, item_tables, user_tables
 from dist_iova.parallel.group import Group
 from dist_iova.runs.folder import RunFolder
 from dist_iova.serving.histories import Histories, store_to_serve
 from dist_iova.serving.output import write_tables
-from dist_iova.serving.vectors import embedded, has_vectors, item_side, ranks_by_vectors
+from dist_iova.serving.vectors import has_vectors, ranks_by_vectors
 from dist_iova.storage.files import Address, Location, sha256, staged_folder, write_manifest
 from dist_iova.store.ids import ITEMS_FILE, USERS_FILE, as_text
 
@@ -25,7 +22,6 @@ log = logging.getLogger(__name__)
 
 VERSION = 1
 MODEL_FILE, ITEM_IDS_FILE = "model.onnx", "item_ids.json"
-_ITEMS_AT_ONCE = 1 << 12
 
 
 def write_export(
@@ -40,11 +36,11 @@ def write_export(
     manifest["reading"] = run.data.summary.reading
     with staged_folder(out) as folder:
         if "items" in parts:
-            write_tables(folder / ITEMS_FILE, _item_vectors(model, item_ids))
+            write_tables(folder / ITEMS_FILE, item_tables(model, item_ids))
         if histories:
-            manifest["users"] = write_tables(folder / USERS_FILE, _user_vectors(model, histories, item_ids))
+            manifest["users"] = write_tables(folder / USERS_FILE, user_tables(model, histories, item_ids))
         if parts != ["onnx"]:
-            manifest["dimensions"] = item_side(model).weight.values.shape[1] + 1
+            manifest |= dimensions(model)
             manifest["vectors_give_the_ranking"] = ranks_by_vectors(model)
         if "onnx" in parts:
             from dist_iova.exporting.onnx_file import rank_example, write_onnx
@@ -55,7 +51,7 @@ def write_export(
             (folder / ITEM_IDS_FILE).write_text(json.dumps(as_text(item_ids).to_pylist()), encoding="utf-8")
         manifest["sha256"] = {file.name: sha256(file) for file in sorted(folder.iterdir())}
         write_manifest(folder, "export", VERSION, manifest)
-    if manifest.get("vectors_give_the_ranking") is False:
+    if manifest.get("vectors_give_the_ranking") is False and "sparse_dimensions" not in manifest:
         log.warning("%s scores by more than its vectors, so their products do not give the lists of `recommend`.", name)
     return manifest
 
@@ -83,26 +79,3 @@ def _choose_parts(run: RunFolder, only: Sequence[str]) -> list[str]:
     if not only and (obstacle := no_vectors or obstacles["onnx"]):
         log.warning("The model %s %s, so the export has only %s.", name, obstacle, " and ".join(possible))
     return [part for part in possible if part in only or not only]
-
-
-def _item_vectors(model: Model, ids: pa.Array) -> Iterator[pa.Table]:
-    """Yields the items' ids and vectors, a block at a time. Each vector ends with its item's bias."""
-    side = item_side(model)
-    for start in range(0, len(ids), _ITEMS_AT_ONCE):
-        tile = slice(start, start + _ITEMS_AT_ONCE)
-        vectors = torch.cat([side.weight.values[tile], side.bias.values[tile, None]], 1)
-        yield pa.table({"item": ids[tile], "vector": _as_lists(vectors)})
-
-
-def _user_vectors(model: Model, histories: Histories, item_ids: pa.Array) -> Iterator[pa.Table]:
-    """Yields the users' ids, their vectors, which end with 1, and the items that they disliked."""
-    for chunk, users, vectors in embedded(model, histories):
-        columns = {"user": chunk.ids.take(users), "vector": _as_lists(F.pad(vectors, (0, 1), value=1))}
-        if chunk.disliked is not None:
-            disliked = chunk.disliked.take(users)
-            columns["disliked"] = pa.LargeListArray.from_arrays(disliked.row_offsets, item_ids.take(disliked.indices))
-        yield pa.table(columns)
-
-
-def _as_lists(vectors: Tensor) -> pa.Array:
-    return pa.FixedSizeListArray.from_arrays(vectors.cpu().flatten().numpy(), vectors.shape[1])

@@ -5,6 +5,7 @@ from dist_iova.config import CUTOFFS
 from dist_iova.errors import InputError
 from dist_iova.evaluation.comparison import METRIC, comparison_table
 from dist_iova.reporting.content import Part, Report, Section, described
+from dist_iova.reporting.examples import example_lists, stored_titles
 from dist_iova.reporting.maps import Titles, vector_maps
 from dist_iova.reporting.training import LearningCurve, convergence, cost, discriminator
 from dist_iova.runs.folder import RunFolder
@@ -29,8 +30,10 @@ def run_report(run: RunFolder, data: Address | None, titles: Titles) -> Report:
             raise
         scores = Section("Scores", f"There are no test scores. {error}")
     settings = [[key, str(value)] for key, value in run.settings.items() if key.startswith(("model.", "train."))]
+    titles = titles or ({} if store is None else stored_titles(run, store))
     sections = [
         scores,
+        None if store is None else example_lists(run, store, titles),
         convergence({"": curves}, run.config.train.metric),
         cost(curves),
         discriminator(curves, summary.training_users),

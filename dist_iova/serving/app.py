@@ -78,14 +78,15 @@ def create_app(service: Service, token: str | None = None) -> FastAPI:
     return app
 
 
-def check_access(host: str, token: str | None) -> None:
-    """Refuses a short token, and an address that other machines can reach without one."""
+def check_access(host: str | None, token: str | None) -> None:
+    """Refuses a short token, and an address that other machines can reach without one. None is an unknown address."""
     try:
-        loopback = host == "localhost" or ipaddress.ip_address(host).is_loopback
+        loopback = host == "localhost" or ipaddress.ip_address(host or "").is_loopback
     except ValueError:
         loopback = False
     if token is None and not loopback:
-        raise InputError(f"The host {host!r} is not loopback, so it needs a token. Set {TOKEN_VARIABLE} to a secret.")
+        problem = "The app's address is not known" if host is None else f"The host {host!r} is not loopback"
+        raise InputError(f"{problem}, so it needs a token. Set {TOKEN_VARIABLE} to a secret.")
     if token is not None and len(token) < LEAST_TOKEN_LENGTH:
         raise InputError(f"The token has {len(token)} characters. Give a secret of {LEAST_TOKEN_LENGTH} or more.")
 

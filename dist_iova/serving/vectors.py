@@ -18,6 +18,7 @@ from dist_iova.runs.folder import RunFolder
 from dist_iova.serving.histories import Histories
 from dist_iova.store.folder import Store
 from dist_iova.store.loader import Users
+from dist_iova.store.rows import Rows
 from dist_iova.training.planning.memory import outline
 
 type Vectors = NDArray[np.float32]
@@ -52,8 +53,8 @@ def ranks_by_vectors(model: Model) -> bool:
     return type(model).lists is Model.lists
 
 
-def embedded(model: Model, histories: Histories) -> Iterator[tuple[Histories, Users, Tensor]]:
-    """Yields the users' vectors a block at a time, after their chunk and their rows in it."""
+def embedded(model: Model, histories: Histories) -> Iterator[tuple[Histories, Users, Rows, Tensor]]:
+    """Yields the users' vectors a block at a time, after their chunk, their places in it and their histories."""
     device = model.catalogue.device
     height = block_size(device, 1)
     for _, chunk in histories.chunks(height):
@@ -61,7 +62,7 @@ def embedded(model: Model, histories: Histories) -> Iterator[tuple[Histories, Us
         for users, history in zip(batches, chunk.batches(model, batches), strict=True):
             with torch.no_grad(), tensor_cores(model.catalogue.precision == "bf16"):
                 vectors = model.embed(history)
-            yield chunk, users, vectors
+            yield chunk, users, history, vectors
 
 
 def stacked_users(model: Model, histories: Histories) -> Tensor:

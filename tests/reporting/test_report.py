@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 
 import dist_iova
 from dist_iova import cli
-from dist_iova.preparing.synthetic import planted_tastes
+from dist_iova.preparing.synthetic import planted_tastes, timed_log
 from dist_iova.reporting import charts, maps
 from dist_iova.reporting.api import report
 from dist_iova.reporting.content import Chart
@@ -233,3 +233,16 @@ def test_bad_requests_are_refused_and_leave_nothing(source, out, options, messag
     with pytest.raises(dist_iova.InputError, match=message):
         report(source, out, **options)
     assert not (home / "new").exists()
+
+
+def test_a_runs_report_has_users_newest_items_beside_their_lists(tmp_path):
+    log = timed_log(40, 30, 900).to_pandas().drop_duplicates(["user", "time"])
+    titles = pa.table({"item": range(30), "title": [f"Toy {item}" for item in range(30)]})
+    store = dist_iova.prepare(log, tmp_path / "data", items=titles, split="none")
+    run = dist_iova.train(store, tmp_path / "run", model="item-knn", quiet=True)
+    report(run, tmp_path / "report")
+    rows = rows_of(tmp_path / "report/examples.csv")[:5]
+    newest = log[log.user == int(rows[0]["user"])].sort_values("time", ascending=False).item.unique()
+    assert [row["their items, newest first"] for row in rows] == [f"Toy {item}" for item in newest[:5]]
+    lists = dist_iova.load(run).recommend(users=[rows[0]["user"]], k=5, titles=True)
+    assert [row["their list"] for row in rows] == lists["title"].to_pylist()

@@ -1,17 +1,19 @@
 """The default model taken apart, with and without times: reasons, similar items and candidates from an index."""
 
 import csv
+import runpy
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import scipy.sparse as sp
 
 import dist_iova
 from dist_iova.preparing.synthetic import timed_log
 from dist_iova.serving import reasons
 from dist_iova.serving.lists import load_for_ranking, write_lists
-from helpers import ALONE, on_ranks, shares_outdone
+from helpers import ALONE, ROOT, on_ranks, shares_outdone
 
 SMALL = {"train.epochs": 3, "train.device": "cpu", "model.latent": 12, "model.neighbours": 16}
 USERS, ITEMS = 300, 150
@@ -94,3 +96,30 @@ def test_similar_items_are_the_list_of_a_history_with_that_item_alone(run):
     loaded = dist_iova.load(run)
     found, wanted = loaded.similar([4, 9], 8, deny=[14, 19]), loaded.recommend({4: [4], 9: [9]}, 8, deny=[14, 19])
     assert found.columns == wanted.columns[:4]
+
+
+def test_the_dense_and_the_sparse_products_make_up_the_score(run, tmp_path):
+    manifest = dist_iova.export(run, tmp_path, only=["items", "users"])
+
+    def vectors(side):
+        table = pq.read_table(tmp_path / f"{side}.parquet")
+        indices, values = (table[name].combine_chunks() for name in ("sparse_indices", "sparse_values"))
+        sparse = sp.csr_array(
+            (values.values, indices.values, indices.offsets), (len(table), manifest["sparse_dimensions"])
+        )
+        return np.stack(table["vector"].to_numpy()).reshape(-1, manifest["dimensions"]), sparse.toarray()
+
+    dense, sparse = (users[7] @ items.T for users, items in zip(vectors("users"), vectors("items"), strict=True))
+    lists = dist_iova.load(run).recommend(users=[7], k=ITEMS)
+    dense, sparse, scores = dense[lists["item"]], sparse[lists["item"]], lists["score"].to_numpy()
+    if run.data.summary.periods:
+        terms, scores = np.log1p(sparse.clip(min=0))[:, None], scores - dense
+    else:
+        terms = np.c_[sparse, (1 + np.exp(-dense)) ** -run.config.model.power]
+    np.testing.assert_allclose(terms @ np.linalg.lstsq(terms, scores)[0], scores, atol=1e-3)
+
+
+def test_the_recipe_for_a_vector_index_finds_the_top_ten(run):
+    ((share, candidates),) = runpy.run_path(ROOT / "benchmarks/candidates.py")["shares_found"](run.path, (15,))
+    assert share > 0.95
+    assert candidates <= 30

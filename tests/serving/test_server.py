@@ -225,6 +225,17 @@ def test_a_root_is_followed_without_failing_a_request_and_a_damaged_night_is_pas
         assert asking.result() == {run.id, second.id}
 
 
+def test_the_app_for_another_server_always_needs_a_token(run, monkeypatch):
+    monkeypatch.delenv("DIST_IOVA_TOKEN", raising=False)
+    with pytest.raises(dist_iova.InputError, match="needs a token"):
+        dist_iova.asgi_app(run)
+    monkeypatch.setenv("DIST_IOVA_TOKEN", TOKEN)
+    client = TestClient(dist_iova.asgi_app(run, allow=[2]))
+    assert client.post("/recommend", json={"history": [1]}).status_code == 401
+    answer = client.post("/recommend", json={"history": [1]}, headers={"Authorization": f"Bearer {TOKEN}"}).json()
+    assert [row["item"] for row in answer["items"]] == [2]
+
+
 def test_a_released_root_is_served_from_wherever_it_is_mounted(tmp_path):
     root = shutil.copytree(ROOT / "tests/stored/0.2/nightly", tmp_path / "elsewhere")
     night = json.loads((root / "current.json").read_text())["night"]
