@@ -1,21 +1,21 @@
-"""Gathers a log's tables in DuckDB's view `events`, numbers its ids, and checks that its columns are plausible."""
+"""Gathers a log's tables in DuckDB's view `events`, and checks that its columns are plausible."""
 
 import logging
 import re
 from collections.abc import Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
 import duckdb
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from dist_iova.errors import InputError
 from dist_iova.ingest import values
 from dist_iova.ingest.columns import ColumnChooser, Layout, Table, stem
-from dist_iova.ingest.limits import MOST_IDS, MOST_ROWS, require_within
-from dist_iova.ingest.sorting import bucket_size
+from dist_iova.ingest.limits import MOST_IDS, MOST_ROWS, require_memory, require_within
+from dist_iova.ingest.sorting import Numbered, encoded, renumbered
 from dist_iova.ingest.spellings import meant_ids
 from dist_iova.ingest.tables import describe, select_cells, visit_tables
 from dist_iova.ingest.text import NoEventsError, literal
@@ -29,20 +29,17 @@ _ENOUGH_ROWS, _FEW_IDS = 20, 10  # to tell ids from a category, such as ios and 
 
 
 class Gatherer:
-    """Copies each table's typed rows to a file in `folder`, which is quicker to scan than a table that spills."""
+    """Copies each table's typed rows to a file in `folder`. In `events`, a row's `place` counts through them all."""
 
     def __init__(self, database: duckdb.DuckDBPyConnection, folder: Path, chooser: ColumnChooser, name: str) -> None:
         self.database, self.folder, self.chooser, self.name = database, folder, chooser, name
         self.layout: Layout = {}
         self.rows = 0
-        self._parts: dict[Path, Table] = {}
+        self._parts: dict[Path, int] = {}  # and their rows
+        self._first: Table | None = None
         self._id_types: dict[str, set[str]] = {"user": set(), "item": set()}
         self._integers = {"user", "item"}  # the roles whose ids are held as integers, for as long as they all are
-        self._untimed = False
-
-    @property
-    def _first(self) -> Table:
-        return next(iter(self._parts.values()))
+        self._exact, self._untimed = True, False
 
     def query_share(self) -> float:
         return max(self.database.query_progress(), 0) / 100
@@ -62,15 +59,14 @@ class Gatherer:
                 visit_tables(self.database, source, self.chooser, visit)
                 if self.rows == before:
                     raise NoEventsError(f"{describe(source)} has no events. Give a log with a row for each event.")
-        files = ", ".join(map(literal, self._parts))
-        self._view_events(f"FROM read_parquet([{files}], union_by_name = true, hive_partitioning = false)")
+        files, starts = ", ".join(map(literal, self._parts)), list(accumulate(self._parts.values(), initial=0))
+        self.database.execute(f"""
+            CREATE VIEW events AS SELECT *, {starts}[file_index::INTEGER + 1] + file_row_number AS place
+            FROM read_parquet([{files}], union_by_name = true, hive_partitioning = false)""")
+        require_memory(8 * self.rows, self.name)  # for each row's two codes
         names = {role: column["name"] for role, column in self.layout.items() if column["name"]}
-        if names and sorted(self._first.names) != sorted(names):  # or there was nothing to choose
+        if self._first and names and sorted(self._first.names) != sorted(names):  # or there was nothing to choose
             log.info("%s: %s.", self.name, ", ".join(f"the {role} is {name!r}" for role, name in names.items()))
-
-    def _view_events(self, query: str) -> None:
-        self._events = query
-        self.database.execute(f"CREATE OR REPLACE VIEW events AS {query}")
 
     def _add(self, table: Table) -> None:
         """A table is read again if an id is no plain integer, or a time that nobody asked for is no time."""
@@ -94,8 +90,8 @@ class Gatherer:
                     raise
         for role, seen in self._id_types.items():
             seen.add(types[role])
-        self._parts[part] = table
-        self.rows += rows
+        self._parts[part], self.rows = rows, self.rows + rows
+        self._first, self._exact = self._first or table, self._exact and table.exact
         self.layout = {role: layout[role] for role in types} | self.layout
         require_within(self.rows, MOST_ROWS, "rows", self.name)
 
@@ -115,8 +111,6 @@ class Gatherer:
         if "time" in types:
             query = with_times(query, types["time"], settings.time_format)
             columns += ["whole", "billionths", "form"]
-        if self.chooser.in_order:
-            columns.append(f"{self.rows} + row_number() OVER () AS place")
         if "rating" in types and settings.min_rating is not None:  # a float32 3.6 is below the float64 3.6
             precision = "FLOAT" if types["rating"] == "FLOAT" else "DOUBLE"
             enough = f"nullif(rating, 'NaN') >= '{settings.min_rating!r}'::{precision}"
@@ -145,45 +139,30 @@ class Gatherer:
             self._give_up_times(str(error))
             return None
 
-    def number(self, role: str) -> pa.Array:
-        """Make the table `users` or `items`, which gives each id a code and a bucket, and return the ids."""
-        ids, settings, types = self._distinct(role), self.chooser.settings, self._id_types[role]
-        if role not in self._integers:
-            unsure = settings.trim is None and not all(table.exact for table in self._parts.values())
-            meant = meant_ids(ids, self.name, role, find_markers=settings.missing is None, refuse_spaces=unsure)
-            if not meant.equals(ids):
-                changed = pa.table({"written": ids, "meant": meant}).filter(pc.not_equal(ids, meant).fill_null(True))
-                self.database.register(f"{role}_spellings", changed)
-                self._view_events(f"""
-                    SELECT old.* REPLACE (if(written IS NULL, old.{role}, meant) AS "{role}")
-                    FROM ({self._events}) AS old LEFT JOIN {role}_spellings ON old.{role} = written""")
-                ids = self._distinct(role)
-        self._require_plausible(role, ids)
-        integers = types <= values.SIGNED | values.EXACT_BELOW.keys()
-        return ids.cast(pa.int64() if integers else pa.uint64() if types == {"UBIGINT"} else pa.large_string())
-
-    def _distinct(self, role: str) -> pa.Array:
+    def number(self, role: str) -> Numbered:
+        """Give each user, or each item, a code. Ids come back as integers only from columns of numbers."""
+        settings, types = self.chooser.settings, self._id_types[role]
         with showing(f"Numbering the {role}s", self.query_share):
-            (count,) = self.database.execute(f"""
-                CREATE OR REPLACE TABLE {role}s AS
-                SELECT id, (row_number() OVER so_far - 1)::INTEGER AS code,
-                       ((sum(size) OVER so_far - size)::BIGINT // {bucket_size(self.rows)})::UTINYINT AS bucket
-                FROM (SELECT events.{role} AS id, count(*) AS size FROM events GROUP BY 1) WHERE id IS NOT NULL
-                WINDOW so_far AS (ORDER BY strlen(id::VARCHAR), id::VARCHAR ROWS UNBOUNDED PRECEDING)""").fetchall()[0]
-        require_within(count, MOST_IDS, f"{role}s", self.name)
-        numbered = self.database.sql(f"SELECT id, code FROM {role}s").to_arrow_table()
-        return numbered.sort_by("code")["id"].combine_chunks()
+            ids, codes = encoded(self.database.sql(f"SELECT events.{role} AS id, place FROM events"), self.rows)
+        require_within(len(ids), MOST_IDS, f"{role}s", self.name)
+        if role not in self._integers:
+            unsure = settings.trim is None and not self._exact
+            ids = meant_ids(ids, self.name, role, find_markers=settings.missing is None, refuse_spaces=unsure)
+        found = renumbered(ids, codes)
+        self._require_plausible(role, found.ids, empty=self.rows - int(found.sizes.sum()))
+        integers = types <= values.SIGNED | values.EXACT_BELOW.keys()
+        kind = pa.int64() if integers else pa.uint64() if types == {"UBIGINT"} else pa.large_string()
+        return found._replace(ids=found.ids.cast(kind))
 
-    def _require_plausible(self, role: str, ids: pa.Array) -> None:
+    def _require_plausible(self, role: str, ids: pa.Array, empty: int) -> None:
         """Stop where a column that was taken for its name alone is mostly empty, or looks like a category."""
         name, table = self.layout[role]["name"], self._first
         earlier = self.chooser.earlier.get(role, {})
         asked = getattr(self.chooser.options, role) is not None or name == earlier.get("name")
-        if asked or not name or self.rows < _ENOUGH_ROWS:
+        if asked or not name or not table or self.rows < _ENOUGH_ROWS:
             return
-        (filled,) = self.database.sql(f"SELECT count(events.{role}) FROM events").fetchall()[0]
-        if 2 * filled < self.rows:
-            problem = f"is empty in {self.rows - filled:,} of {self.rows:,} rows"
+        if 2 * empty > self.rows:
+            problem = f"is empty in {empty:,} of {self.rows:,} rows"
         elif (
             len(ids) <= min(_FEW_IDS, self.rows / _FEW_IDS)
             and (len(ids) <= 2 or not re.search(r"\d", str(ids.to_pylist())))

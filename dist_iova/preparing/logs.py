@@ -31,7 +31,7 @@ class Log:
     layout: Layout  # of the first source
     weights: NDArray[np.float32] | None  # beside the matrix's entries
     ranks: NDArray[np.int32] | None  # beside them too: they compare as the first times of one user's pairs do
-    events: Matrix | None  # if there are times: all that were likings when they happened
+    events: Matrix | None  # if there are times: all that were positive when they happened
     disliked: Matrix | None
     dated: bool
 
@@ -45,7 +45,7 @@ class Log:
 
 def read_log(sources: Any, chooser: ColumnChooser, *, ranked: bool = False) -> Log:
     """Read a log. With `ranked`, it has `ranks`."""
-    with _spooling() as (pairs, likings, dislikes):
+    with _spooling() as (pairs, events, dislikes):
         with read_events(sources, chooser) as found:
             require_memory(found.rows * (9 + 3 * found.rated + 12 * found.timed), found.name)
             returned, liked, min_rating = 0, 0, chooser.settings.min_rating
@@ -61,7 +61,7 @@ def read_log(sources: Any, chooser: ColumnChooser, *, ranked: bool = False) -> L
                     unliked = firsts[~np.logical_or.reduceat(stands, firsts)]
                     dislikes.add(batch.user[unliked], indices=batch.item[unliked])
                 if batch.time is not None:
-                    _add_events(likings, batch, returns)
+                    _add_events(events, batch, returns)
         users, items = len(found.user_ids), len(found.item_ids)
         dropped = found.dropped | found.disliked | ({"returned": returned} if returned else {})
         indices = pairs.column("indices", np.int32)
@@ -78,7 +78,7 @@ def read_log(sources: Any, chooser: ColumnChooser, *, ranked: bool = False) -> L
             found.layout,
             pairs.column("weights", np.float32) if found.weighted or liked > len(indices) else None,
             pairs.column("ranks", np.int32) if ranked else None,
-            likings.matrix(users, items, skipped=() if returned else ("returned",)) if found.timed else None,
+            events.matrix(users, items, skipped=() if returned else ("returned",)) if found.timed else None,
             dislikes.matrix(users, items),
             found.dated,
         )
@@ -128,7 +128,7 @@ def _compact(
 
 
 class _Spool:
-    """Columns that grow on disk, and come into memory only once DuckDB has left it."""
+    """Columns that grow on disk, and come into memory only once their length is known."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder

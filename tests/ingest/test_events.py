@@ -109,6 +109,13 @@ def test_a_part_that_is_read_twice_loses_no_row():
     assert pairs(parts) == [("1", "1"), ("2", "1"), ("3", "b"), ("a", "1")]
 
 
+def test_ids_keep_their_rows_over_many_parts_and_batches(monkeypatch):
+    monkeypatch.setattr(sorting, "ROWS_AT_ONCE", 7)
+    rows = [(str(user), str(item)) for user, item in np.random.default_rng(0).integers(-20, 20, size=(200, 2))]
+    parts = [pd.DataFrame(some, columns=["user", "item"]) for some in (rows[:90], [(None, "1")] * 60, rows[90:])]
+    assert sorted(pairs(parts)) == sorted(rows)
+
+
 def test_keys_of_any_size_are_sorted():
     for keys in (np.array([5, 0, 3]), np.array([2**62, 0, 2**61])):
         assert list(sorting._argsort(keys)) == [1, 2, 0]
