@@ -43,6 +43,15 @@ class HasClosedForm(Protocol):
 
 
 @runtime_checkable
+class DropsRareItems(Protocol):
+    def drop_rare_items(self, counts: Tensor) -> int:
+        """Zero the vectors of the items that have too few users, and return the least count that keeps one.
+
+        It is called before the first step of a sampled head, which then leaves those vectors alone.
+        """
+
+
+@runtime_checkable
 class TunesOnValidation(Protocol):
     def tuned_setting(self) -> TunedSetting | None:
         """Return the setting that validation chooses, or None if the user has fixed it."""

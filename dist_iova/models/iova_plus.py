@@ -44,6 +44,7 @@ class _OptimizerSettings(OptimizerSettings):
 class IovaPlusSettings(IovaSettings):
     depth: NonNegativeInt | Auto = "auto"  # residual layers of the encoder, in place of `encoder_layers`
     width: PositiveInt = 400
+    embedded_items: PositiveInt = 1 << 16  # at most so many of the most popular have vectors, with the sampled head
     likelihood: Literal["bernoulli"] = "bernoulli"
     dropout: Fraction | Auto = "auto"  # type: ignore[assignment]
     beta: NonNegativeFloat | Auto = "auto"  # type: ignore[assignment]  # for a history of the mean length
@@ -143,6 +144,18 @@ class IovaPlus(Iova):
     def divergence_mean(self, batch: Batch, per_user: Tensor) -> Tensor:
         """The likelihood grows with a history's length, and so does the weight of its KL."""
         return batch.mean(per_user * batch.rows.lengths) * (self.catalogue.training_users / self.catalogue.events)
+
+    def drop_rare_items(self, counts: Tensor) -> int:
+        """Most of a large catalogue has too few events for a vector, and is left to the regression."""
+        if len(counts) <= self.settings.embedded_items:
+            return 0
+        least = int(counts.topk(self.settings.embedded_items + 1).values[-1])
+        least += least < counts.max()  # those that tie at the limit all go, unless none would be left
+        held = self.catalogue.held
+        for network in (self.autoencoder, self.averaged):
+            for table in (network.bag.weight, network.head.weight):
+                table.values.index_fill_(0, (counts[held.start : held.stop] < least).nonzero()[:, 0], 0)
+        return int(least)
 
     def solve_first(self, data: TrainingRows) -> None:
         if self.settings.share != "auto":  # a warm start has brought a share of its own

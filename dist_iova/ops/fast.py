@@ -6,22 +6,24 @@ sink while it is still in cache, so memory beyond the tables is a few tiles.
 
 from collections.abc import Callable, Iterator
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from dist_iova.config import Likelihood
-from dist_iova.ops.interface import Mixture, Ranking, Sink, Wide
+from dist_iova.ops.interface import LOW_WORD, NO_ITEM, Mixture, Ranking, Sink, Wide
 from dist_iova.ops.noise import Dropout
 from dist_iova.parallel.group import ALIGNMENT, Group
 from dist_iova.store.rows import Rows
 
+if TYPE_CHECKING:
+    from dist_iova.ops.cpu.rare_items import RareItems
+
 KEPT_LOGIT_BYTES = 1 << 30
 """Logits that the multinomial head keeps between its two passes (or the table's size, if more). The rest is redone."""
 
-# A ranking key is one int64: the score's bits in sortable form, above the complement of the item index.
-_LOW_WORD, _MAGNITUDE = 0xFFFFFFFF, 0x7FFFFFFF
-_NO_ITEM = -0x7F800001 << 32 | _LOW_WORD  # the best key that a score of -inf can have
+_MAGNITUDE = 0x7FFFFFFF
 
 
 class FastOps:
@@ -43,6 +45,7 @@ class FastOps:
         self.blend = kernels.blend
         self.step = kernels.step
         self._rooms: list[Tensor] = []  # never freed, because captured graphs hold their addresses
+        self._rare: tuple[tuple[object, ...], Mixture, RareItems | None] | None = None
 
     def _tiles(self, items: int, height: int) -> Iterator[slice]:
         """Slices of the catalogue for which a `height` × tile array is of the size that the kernels like."""
@@ -109,9 +112,29 @@ class FastOps:
         return losses.sum()
 
     def top_k(self, hidden: Tensor, weights: Tensor, bias: Tensor, seen: Rows, k: int) -> Ranking:
-        return self._best_by_tile(lambda tile: self.product(hidden, weights[tile]), bias, seen, k)
+        return self._unpacked(self._best_by_tile(lambda tile: self.product(hidden, weights[tile]), bias, seen, k))
 
     def mixed_top_k(self, mixture: Mixture, bias: Tensor, seen: Rows, k: int) -> Ranking:
+        rare = self._rare_items(mixture)
+        if rare is None:
+            return self._unpacked(self._best_mixed(mixture, bias, seen, k))
+        best = self._best_mixed(*rare.embedded(mixture, bias, seen), k)
+        return self._unpacked(rare.keep_best(mixture, bias, seen, best))
+
+    def _rare_items(self, mixture: Mixture) -> "RareItems | None":
+        """Return them where they are worth passing over, which on a GPU they are not. They are found once."""
+        if not hasattr(self.kernels, "RareItems"):
+            return None
+        tensors = mixture.weights, mixture.bias, mixture.by_source.items
+        key = mixture.power, *((id(tensor), tensor._version) for tensor in tensors)
+        if self._rare is None or self._rare[0] != key:
+            has_vector = mixture.weights.norm(dim=1) > 0
+            worthwhile = 4 * has_vector.sum() < 3 * len(has_vector)
+            # The mixture is kept so that no other tensor can take those ids.
+            self._rare = key, mixture, self.kernels.RareItems(mixture, has_vector, self._first) if worthwhile else None
+        return self._rare[2]
+
+    def _best_mixed(self, mixture: Mixture, bias: Tensor, seen: Rows, k: int) -> Tensor:
         def scores(tile: slice) -> Tensor:
             logits = self.product(mixture.hidden, mixture.weights[tile])
             self.kernels.mix(logits, tile, mixture)
@@ -119,14 +142,14 @@ class FastOps:
 
         return self._best_by_tile(scores, bias, seen, k)
 
-    def _best_by_tile(self, scores: Callable[[slice], Tensor], bias: Tensor, seen: Rows, k: int) -> Ranking:
-        best = torch.full((seen.size, k), _NO_ITEM, device=bias.device)
+    def _best_by_tile(self, scores: Callable[[slice], Tensor], bias: Tensor, seen: Rows, k: int) -> Tensor:
+        best = torch.full((seen.size, k), NO_ITEM, device=bias.device)
         for tile in self._tiles(len(bias), seen.size // self.kernels.RANKING_TILE_FACTOR + 1) if seen.size else ():
             best = self.kernels.keep_best(scores(tile), bias[tile], self._first + tile.start, seen, best)
-        return self._unpacked(best)
+        return best
 
     def best_of(self, scores: Tensor, bias: Tensor, seen: Rows, k: int) -> Ranking:
-        best = torch.full((seen.size, k), _NO_ITEM, device=scores.device)
+        best = torch.full((seen.size, k), NO_ITEM, device=scores.device)
         if scores.numel():
             best = self.kernels.keep_best(scores.contiguous(), bias, self._first, seen, best)
         return self._unpacked(best)
@@ -135,4 +158,4 @@ class FastOps:
         best = self.kernels.best_first(best)
         bits = (best >> 32).int()
         scores = (bits ^ (bits >> 31 & _MAGNITUDE)).view(torch.float32)
-        return Ranking((~best & _LOW_WORD).masked_fill_(best <= _NO_ITEM, -1), scores)
+        return Ranking((~best & LOW_WORD).masked_fill_(best <= NO_ITEM, -1), scores)

@@ -11,6 +11,10 @@ from dist_iova.store.rows import Rows
 
 ADAM_EPSILON = 1e-8
 
+# A ranking key is one int64: the score's bits in sortable form, above the complement of the item index.
+LOW_WORD = 0xFFFFFFFF
+NO_ITEM = -0x7F800001 << 32 | LOW_WORD  # the best key that a score of -inf can have
+
 Sink = Callable[[slice | Tensor, Tensor], None]
 """Takes the gradient of some rows of a table, given as a slice or as distinct indices. It may update them at once."""
 

@@ -58,18 +58,23 @@ class Sampler:
     """Cuts the catalogue, in order of popularity, into strata that widen as items get rarer, and takes one from each.
 
     A stratum's items take turns, from a seeded start. Independent draws would leave some waiting long, and learn worse.
+    Items with fewer than `least_count` users are in no sample, and so their rows never change.
     """
 
-    def __init__(self, counts: Tensor, negatives: int, ops: Ops, seed: int, owners: Group) -> None:
+    def __init__(
+        self, counts: Tensor, negatives: int, ops: Ops, seed: int, owners: Group, least_count: int = 0
+    ) -> None:
         self._owners, self._held = owners, owners.slice_of(len(counts))
+        self._learns = counts >= least_count if least_count else None
         counts, by_popularity = counts.sort(descending=True, stable=True)
-        mass = (counts + 1).double().pow(POPULARITY_POWER).cumsum(0).tolist()
+        mass = (counts[counts >= least_count] + 1).double().pow(POPULARITY_POWER).cumsum(0).tolist()
         starts = counts.new_tensor(_strata(mass, min(negatives, len(mass))))
         sizes = starts.diff(append=counts.new_tensor([len(mass)]))
         uniform = ops.uniform(Stream.named(seed, "negatives", counts.new_zeros(())), starts, 1)[:, 0]
         self._strata = _Strata(by_popularity, starts, sizes, ((uniform + 1) / 2 * sizes).long())
         self._on_host = _Strata(*(tensor.cpu() for tensor in self._strata))
-        correction = sizes.log().repeat_interleave(sizes)[by_popularity.argsort()]
+        correction = torch.zeros(len(counts), device=counts.device)
+        correction[by_popularity[: len(mass)]] = sizes.log().repeat_interleave(sizes)
         self._correction = correction[self._held.start : self._held.stop]
         self._places = counts.new_empty(len(self._held) + 1)  # padding has the last
 
@@ -89,6 +94,8 @@ class Sampler:
         """Returns the sample for the rows `share` of a global batch. With a `capacity`, the host never waits."""
         negatives = self._strata.negatives(step)
         row, item = everyone.entries() if capacity is None else _padded_entries(everyone, capacity.entries)
+        if self._learns is not None:
+            item = item.where(self._learns[item], -1)
         if self._owners.size > 1:
             negatives, item = self._in_slice(negatives), self._in_slice(item)
             negatives = _selected(negatives, negatives >= 0, capacity and capacity.negatives)
@@ -106,7 +113,7 @@ class Sampler:
         place = self._places[item].where(mine, -1)
         if not size or not self._held:
             row, item, place = row[:0], item[:0], place[:0]
-        elif capacity is None and (size < everyone.size or self._owners.size > 1):
+        elif capacity is None and (size < everyone.size or self._owners.size > 1 or self._learns is not None):
             row, item, place = row[mine], item[mine], place[mine]
         row, item = (row - share.start).clamp_(0, size - 1), item.clamp(min=0)
         return Sample(negatives, touched, self._correction, row, item, place, self._held.start, self._owners)

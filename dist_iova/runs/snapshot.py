@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -29,8 +31,9 @@ from dist_iova.storage.files import (
 )
 from dist_iova.store.manifest import Record
 
-VERSION = 1
+VERSION = 2
 MANIFEST = "snapshot.json"
+_STORED = "/stored"  # ends the name of the mask of the rows that a table stores
 
 
 class Tensors(NamedTuple):
@@ -101,7 +104,7 @@ class Snapshot[Notes: Record]:
 
         def write_part() -> Part:
             mine, file = group.slice_of(tensors.items), f"part-{group.rank:05}.safetensors"
-            rows = {name: tensors.rows(name, mine) for name in tensors.wide}
+            rows = {key: kept for name in tensors.wide for key, kept in _compact(name, tensors.rows(name, mine))}
             with saving(path), staged(path / file) as draft:
                 usual = draft.with_name("usual")
                 usual.touch()
@@ -139,7 +142,7 @@ class Snapshot[Notes: Record]:
                 for name in tensors.wide if common else ():
                     # Mapped anew for each table, so that the pages already copied do not stay resident.
                     with safe_open(file, "pt") as stored:
-                        rows = stored.get_slice(name)[common.start - part.start : common.stop - part.start]
+                        rows = _expanded(stored, name)[common.start - part.start : common.stop - part.start]
                         tensors.rows(name, common).copy_(rows)
 
     def chunks(self, names: Container[str], items: range) -> Iterator[tuple[str, int, Tensor]]:
@@ -150,7 +153,7 @@ class Snapshot[Notes: Record]:
         for part, file in self._files(items):
             with reading(self.path / part.file, SafetensorError), safe_open(file, "pt") as stored:
                 for name in filter(names.__contains__, stored.keys()):
-                    yield name, part.start, stored.get_tensor(name)
+                    yield name, part.start, _expanded(stored, name)
 
     def _files(self, items: range) -> Iterator[tuple[Part, Path]]:
         """Yield the parts that a holder of `items` needs, each with its checked file."""
@@ -158,6 +161,26 @@ class Snapshot[Notes: Record]:
             if part is self.parts[0] or max(part.start, items.start) < min(part.stop, items.stop):
                 with verified(self.path / part.file, part.sha256) as file:
                     yield part, file
+
+
+def _compact(name: str, table: Tensor) -> list[tuple[str, Tensor]]:
+    """Leave out a table's rows of zeros, if they are most of it."""
+    if table.dim() == 2 and table.numel():
+        stored = (table.amax(1) != 0) | (table.amin(1) != 0)
+        if 2 * stored.sum() < len(table):
+            return [(name, table[stored]), (name + _STORED, stored)]
+    return [(name, table)]
+
+
+def _expanded(file: safe_open, name: str) -> Tensor:
+    """Return a stored tensor, mapped, or a copy of it that has its rows of zeros again."""
+    tensor: Tensor = file.get_tensor(name)
+    if name + _STORED not in file.keys():  # noqa: SIM118  # it is no dict
+        return tensor
+    stored = file.get_tensor(name + _STORED)
+    # NumPy's zeros take no memory until they are written.
+    whole = torch.from_numpy(np.zeros((len(stored), tensor.shape[1]), tensor.numpy().dtype))
+    return whole.index_copy_(0, stored.nonzero()[:, 0], tensor)
 
 
 @contextmanager

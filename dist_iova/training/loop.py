@@ -14,7 +14,7 @@ from dist_iova.config import Config
 from dist_iova.errors import DistIovaError, DivergedError
 from dist_iova.evaluation.metrics import signed
 from dist_iova.evaluation.ranking import tally_lists
-from dist_iova.models.abilities import FitsBlend, TunesOnValidation
+from dist_iova.models.abilities import DropsRareItems, FitsBlend, TunesOnValidation
 from dist_iova.models.base import Solved, Trained
 from dist_iova.ops.precision import tensor_cores
 from dist_iova.ops.sampled import Sampler
@@ -60,8 +60,8 @@ class Trainer:
         owners = group.owners(self.config.parallel.layout)
         catalogue = open_catalogue(store.summary, train.kernels, train.precision, owners)
         self.model = model = models.build(self.config, catalogue)
-        counts, self._users = torch.from_numpy(matrix.training_counts()).to(device), store.summary.training_users
-        model.initialise(train.seed, (counts + 0.5) / (self._users + 1))
+        self._counts, self._users = torch.from_numpy(matrix.training_counts()).to(device), store.summary.training_users
+        model.initialise(train.seed, (self._counts + 0.5) / (self._users + 1))
         self._blends = fits_blend(self.config, store.summary)
         self.loader = BatchLoader(
             matrix.with_repeats() if model.validates_with_repeats else matrix,
@@ -76,7 +76,8 @@ class Trainer:
             self.fitter = Solver(model, matrix, group, validated=bool(store.summary.validation))
         else:
             assert isinstance(model, Trained)
-            sampler = None if train.head == "exact" else Sampler(counts, train.negatives, model.ops, train.seed, owners)
+            sampling = self._counts, train.negatives, model.ops, train.seed, owners
+            sampler = None if train.head == "exact" else Sampler(*sampling, self._drop_rare_items())
             self.fitter = Stepper(model, self.loader, group, train, sampler, graphs)
         self.execution = Execution(
             workers=group.size,
@@ -117,6 +118,11 @@ class Trainer:
     def start_from(self, run: RunFolder) -> None:
         self.group.run_on_all(partial(require_seen, run.manifest))
         self.group.run_on_all(partial(transfer_weights, run, self.model, self.fitter, self.store))
+        self._drop_rare_items()
+
+    def _drop_rare_items(self) -> int:
+        drops = isinstance(self.model, DropsRareItems) and self.config.train.head == "sampled"
+        return self.model.drop_rare_items(self._counts) if drops else 0
 
     @torch.no_grad()
     def fit_blend(self) -> dict[str, float]:

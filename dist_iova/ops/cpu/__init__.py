@@ -12,12 +12,14 @@ from dist_iova.ops.cpu.mixture import blend, mix
 from dist_iova.ops.cpu.noise import uniform
 from dist_iova.ops.cpu.pairs import pair_scores, pair_sums
 from dist_iova.ops.cpu.product import linear, product
+from dist_iova.ops.cpu.rare_items import RareItems
 from dist_iova.ops.cpu.sparse import row_grams, row_sums, sparse_product
 from dist_iova.ops.cpu.step import step
 from dist_iova.ops.cpu.top_k import best_first, keep_best
 from dist_iova.parallel import resources
 
 __all__ = [
+    "RareItems",
     "add_log_sum_exp",
     "bag",
     "bag_gradient",

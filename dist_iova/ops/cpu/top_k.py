@@ -18,6 +18,11 @@ def _sortable(score: f32) -> np.int32:
 
 
 @helper
+def key_of(score: f32, item: int) -> np.int64:
+    return np.int64(_sortable(score)) << 32 | ~np.int64(item) & 0xFFFFFFFF
+
+
+@helper
 def replace_least(heap: Array, key: int) -> None:
     at, child = 0, 1
     while child < len(heap):
@@ -67,9 +72,9 @@ def _keep_best(scores: Array, bias: Array, first: int, items: Array, spans: Arra
             while hits:
                 column = block * _BLOCK + np.int64(trailing_zeros(hits))
                 hits = np.uint32(hits & hits - np.uint32(1))
-                score = _sortable(values[column] + bias[column])
-                if score > least:
-                    replace_least(heap, np.int64(score) << 32 | ~(first + column) & 0xFFFFFFFF)
+                score = values[column] + bias[column]
+                if _sortable(score) > least:
+                    replace_least(heap, key_of(score, first + column))
                     least = max(least, np.int32(heap[0] >> 32))
 
 
