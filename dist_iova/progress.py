@@ -2,11 +2,12 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +20,7 @@ def showing(step: str, share_done: Callable[[], float]) -> Iterator[None]:
     console, over = Console(stderr=True), threading.Event()
 
     def draw() -> None:
-        columns = TextColumn(step), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+        columns = TextColumn(step), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
         if over.wait(SECONDS_A_FRAME):
             return
         with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
@@ -28,8 +29,11 @@ def showing(step: str, share_done: Callable[[], float]) -> Iterator[None]:
                 bar.update(task, completed=share_done())
 
     def write() -> None:
+        start = time.monotonic()
         while not over.wait(SECONDS_A_LINE):
-            log.info("%s: %.0f%%", step, 100 * share_done())
+            done = share_done()
+            left = f", about {(time.monotonic() - start) * (1 / done - 1):,.0f} s left" if done > 0 else ""
+            log.info("%s: %.0f%%%s", step, 100 * done, left)
 
     watcher = threading.Thread(target=draw if console.is_terminal else write, daemon=True)
     watcher.start()

@@ -56,7 +56,11 @@ def events(store, parts):
 def weights_of(run):
     """Read as docs/formats.md describes, with none of the package's code."""
     folder = max(Path(run).glob("weights/*/snapshot.json")).parent
-    first, *others = (load_file(part) for part in sorted(folder.glob("part-*.safetensors")))
+    first, *others = parts = [load_file(part) for part in sorted(folder.glob("part-*.safetensors"))]
+    for part in parts:
+        for name in [name.removesuffix("/stored") for name in part if name.endswith("/stored")]:
+            stored, rows = part.pop(f"{name}/stored"), part[name]
+            part[name] = rows.new_zeros(len(stored), rows.shape[1]).index_put((stored,), rows)
     wide = others[0] if others else ()
     return first | {name: torch.cat([first[name], *(part[name] for part in others)]) for name in wide}
 

@@ -1,6 +1,7 @@
 """Ranks the whole catalogue for each worker's share of the users, and scores the lists."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from dist_iova.models.abilities import PredictsRatings
 from dist_iova.models.base import Model
 from dist_iova.ops.constraints import Constraints
 from dist_iova.parallel.group import Group
+from dist_iova.progress import showing
 from dist_iova.store.folder import Store
 from dist_iova.store.loader import BatchLoader, Users
 from dist_iova.store.matrix import TEST, TRAIN, Parts
@@ -70,7 +72,10 @@ def score_test(model: Model, store: Store, group: Group, *, repeats: bool = Fals
     if not (counted := len(users) + store.summary.unknown_test_users):
         raise InputError(f"No known user of {store.path} has an event to score in that period. Use a wider --window.")
     loader = BatchLoader(matrix, group.device, ratings=model.reads_ratings, events=model.reads_events)
-    tally = tally_lists(model, loader, users, TEST, group, store.unreachable, repeats=repeats, by_user=by_user)
+    parts = [0.0]
+    with showing("Scoring", lambda: parts[-1]) if group.is_leader else nullcontext():
+        task = model, loader, users, TEST, group, store.unreachable
+        tally = tally_lists(*task, repeats=repeats, by_user=by_user, after_round=parts.append)
     # Where users are held out, half of those are the test group.
     candidates = (matrix.users - store.summary.training_users) // 2 if matrix.trained is not None else 0
     counts = {"users": counted, "skipped_users": (candidates or matrix.users) - len(users)}

@@ -60,6 +60,10 @@ class Catalogue:
     def held(self) -> range:
         return self.owners.slice_of(self.items)
 
+    def for_exchange(self, activations: Tensor) -> Tensor:
+        """Round what the owners send each other in a training step, if the precision allows it."""
+        return activations.bfloat16() if self.precision == "bf16" and self.owners.size > 1 else activations
+
 
 def aligned(count: int) -> int:
     return -(-count // ALIGNMENT) * ALIGNMENT
@@ -208,12 +212,13 @@ class Bag(nn.Module):
     def forward(self, batch: Batch, dropout_rate: float, purpose: str = "dropout") -> Tensor:
         rows, sample, (weights, sink) = batch.for_tables, batch.sample, self.weight.for_training()
         dropout = Dropout(dropout_rate, batch.stream(purpose))
-        hidden = self.owners.reduce_scatter(self.ops.bag(weights, rows, dropout)) + self.bias
+        rounded = self.weight.catalogue.for_exchange
+        hidden = self.owners.reduce_scatter(rounded(self.ops.bag(weights, rows, dropout))) + self.bias
         if sink is None:
             return hidden
 
         def send_gradient(mine: Tensor) -> None:
-            upstream = self.owners.all_gather_rows(mine, rows.size)
+            upstream = self.owners.all_gather_rows(rounded(mine), rows.size).to(mine.dtype)
             if sample is None:
                 self.ops.bag_backward(len(weights), rows, dropout, upstream, sink)
             else:
@@ -251,16 +256,18 @@ class Head(nn.Module):
         Add it to a loss as it is: the tables' gradients are sent during this call, so a later factor would miss them,
         and training refuses it.
         """
+        rounded, update = self.weight.catalogue.for_exchange, None
         with torch.no_grad():
             rows, tables = batch.for_tables, (self.weight.for_training(), self.bias.for_training())
-            arguments = self.owners.all_gather_rows(hidden.detach(), rows.size), *tables, rows
+            arguments = self.owners.all_gather_rows(rounded(hidden.detach()), rows.size).to(hidden.dtype), *tables, rows
             if batch.sample is None:
                 loss, gradient = self.ops.head(*arguments, self.likelihood, batch.scale)
             else:
-                loss, gradient = sampled.head(self.ops, *arguments, batch.sample, self.likelihood, batch.scale)
+                loss, gradient, update = sampled.head(self.ops, *arguments, batch.sample, self.likelihood, batch.scale)
+            gradient = self.owners.reduce_scatter(rounded(gradient), meanwhile=update)
         learns = self.weight.sink is not None
         loss, error = loss.detach().requires_grad_(learns), self.scaling_error if learns else None
-        return _KnownGradient.apply(hidden, loss, self.owners.reduce_scatter(gradient), error)
+        return _KnownGradient.apply(hidden, loss, gradient, error)
 
     def top_k(self, hidden: Tensor, constraints: Constraints, k: int) -> Ranking:
         """For this worker's share of the rows, which is what `hidden` holds."""

@@ -5,7 +5,7 @@ For a CUDA graph, a sample is padded to a fixed `Capacity`, so that no shape dep
 """
 
 import bisect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -193,8 +193,8 @@ def head(
     sample: Sample,
     likelihood: Likelihood,
     scale: float,
-) -> tuple[Tensor, Tensor]:
-    """A stand-in for `Ops.head`, equal to it when every item is a negative."""
+) -> tuple[Tensor, Tensor, Callable[[], None]]:
+    """Does what `Ops.head` would if every item were a negative. The function returned sends the tables' gradients."""
     negatives, touched, correction, row, item, place, *_ = sample
     drawn, is_negative = weights.values[negatives], (place >= 0) & (place < len(negatives))
     own = ops.pair_scores(hidden, weights.values, row, item) + bias.values[item]
@@ -211,15 +211,18 @@ def head(
     )
 
     d_hidden = ops.product(others, drawn.T).add_(ops.pair_sums(slice(0, rows.size), row, weights.values, item, own))
-    if weights.sink:
-        scaled = hidden * scale
-        for tile in _tiles(sample, hidden.shape[1]):
-            gradient = ops.pair_sums(tile, place, scaled, row, own)
-            if tile.start == 0:
-                gradient[: len(negatives)] += ops.product(others.T, scaled.T)
-            weights.sink(touched[tile], gradient)
-    if bias.sink:
-        gradient = hidden.new_zeros(len(touched) + 1).index_add_(0, place + 1, own)[1:]
-        gradient[: len(negatives)] += others.sum(0)
-        bias.sink(touched, gradient.mul_(scale))
-    return loss * scale, d_hidden.mul_(scale)
+
+    def send_gradients() -> None:
+        if weights.sink:
+            scaled = hidden * scale
+            for tile in _tiles(sample, hidden.shape[1]):
+                gradient = ops.pair_sums(tile, place, scaled, row, own)
+                if tile.start == 0:
+                    gradient[: len(negatives)] += ops.product(others.T, scaled.T)
+                weights.sink(touched[tile], gradient)
+        if bias.sink:
+            gradient = hidden.new_zeros(len(touched) + 1).index_add_(0, place + 1, own)[1:]
+            gradient[: len(negatives)] += others.sum(0)
+            bias.sink(touched, gradient.mul_(scale))
+
+    return loss * scale, d_hidden.mul_(scale), send_gradients

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -88,14 +89,15 @@ class Group:
         return tensor
 
     def start_all_reduces(self, tensors: Sequence[Tensor]) -> None:
-        """As `all_reduce`, in the background. `finish_all_reduce` waits for one at a time, oldest first."""
+        """As `all_reduce`, in the background."""
 
         def start() -> None:
             self._under_way.extend(dist.all_reduce(tensor, async_op=True) for tensor in tensors)
 
         self._hook(start, 2 * sum(map(self._others, tensors)))
 
-    def finish_all_reduce(self) -> None:
+    def wait(self) -> None:
+        """Wait for the oldest collective that runs in the background."""
         self._hook(lambda: self._under_way.popleft().wait(), 0)
 
     def all_gather(self, tensor: Tensor) -> Tensor:
@@ -106,17 +108,30 @@ class Group:
         self._hook(lambda: _all_gather(stacked.view(-1), mine), self._others(stacked))
         return stacked
 
-    def all_to_all(self, whole: Tensor) -> Tensor:
-        """This worker's share of the rows of every worker's `whole`, along a new first dimension."""
+    def all_to_all(self, whole: Tensor, meanwhile: Callable[[], None] | None = None) -> Tensor:
+        """Return this worker's share of the rows of every worker's `whole`, along a new first dimension.
+
+        `meanwhile` runs while they travel.
+        """
         share, each = self.share(len(whole)), self._longest_share(len(whole))
         sent = _filled(whole, each * self.size).view(self.size, each, *whole.shape[1:])
         received = torch.empty_like(sent)
-        self._hook(lambda: dist.all_to_all_single(received, sent), self._others(sent))
+        exchange = partial(dist.all_to_all_single, received, sent)
+        if meanwhile:
+            self._hook(lambda: self._under_way.append(exchange(async_op=True)), self._others(sent))
+            meanwhile()
+            self.wait()
+        else:
+            self._hook(exchange, self._others(sent))
         return received[:, : share.stop - share.start]
 
-    def reduce_scatter(self, whole: Tensor) -> Tensor:
-        """A reduce-scatter. gloo's own is an all-reduce, which sends twice as much."""
-        return whole if self.size == 1 else self.all_to_all(whole).sum(0)
+    def reduce_scatter(self, whole: Tensor, meanwhile: Callable[[], None] | None = None) -> Tensor:
+        """Return this worker's share of the summed rows, in float32. gloo's own would send twice as much."""
+        if self.size > 1:
+            return self.all_to_all(whole, meanwhile).sum(0, dtype=torch.float32)
+        if meanwhile:
+            meanwhile()
+        return whole
 
     def all_gather_rows(self, mine: Tensor, count: int) -> Tensor:
         """All `count` rows, from each worker's share of them."""

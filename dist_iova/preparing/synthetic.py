@@ -8,10 +8,13 @@ LOYALTY = 0.85  # the share of a user's draws that follow their taste
 _FIRST_DAY = 1_704_067_200  # 1 January 2024
 
 
-def planted_tastes(users: int, items: int, draws: int, tastes: int = 20, seed: int = 0) -> sp.csr_array:
+def planted_tastes(
+    users: int, items: int, draws: int, tastes: int = 20, seed: int = 0, head_share: float = 0.05
+) -> sp.csr_array:
     """User u and item i share a taste when u ≡ i modulo `tastes`. Activity and popularity are both long-tailed.
 
-    Repeated draws merge, so the matrix has somewhat fewer than `draws` entries.
+    Repeated draws merge, so the matrix has somewhat fewer than `draws` entries. Popularity is nearly level over the
+    first `head_share` of the items, so a smaller one gives a longer tail.
     """
     rng = np.random.default_rng(seed)
     activity = rng.lognormal(size=users)
@@ -19,7 +22,7 @@ def planted_tastes(users: int, items: int, draws: int, tastes: int = 20, seed: i
     user = np.repeat(np.arange(users, dtype=np.int32), lengths)
     taste = np.where(rng.random(len(user)) < LOYALTY, user % tastes, rng.integers(tastes, size=len(user)))
     per_taste = -(-items // tastes)
-    head = per_taste / 20  # popularity falls as 1 / (head + rank)
+    head = per_taste * head_share  # popularity falls as 1 / (head + rank)
     rank = (head * ((1 + per_taste / head) ** rng.random(len(user)) - 1)).astype(np.int32)
     item = (rank * tastes + taste).astype(np.int32) % items
     return sp.csr_array((np.ones(len(user), bool), (user, item)), shape=(users, items))

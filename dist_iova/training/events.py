@@ -1,6 +1,6 @@
 """What training reports to the process that started it."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from dist_iova.parallel.link import Notice
 from dist_iova.runs.manifest import Execution, Lineage, StoredConfig
@@ -21,8 +21,8 @@ class Started(NamedTuple):
 
 class Advanced(NamedTuple):
     epoch: int
-    part: float  # of its steps, or of its validation
-    validating: bool = False
+    part: float  # of the stage
+    stage: Literal["solving", "training", "validating"] = "training"
 
 
 class EpochEnded(NamedTuple):

@@ -18,6 +18,7 @@ class Fitter(ABC):
     def __init__(self, group: Group, activities: list[str]) -> None:
         self.group, self.activities, self.watch = group, activities, Stopwatch(group.device)
         self.steps, self.bytes_sent = 0, 0.0
+        self.on_solving: Callable[[float], None] = lambda part: None  # told how much of a closed form is done
 
     @abstractmethod
     def epoch(self, number: int, batches_done: int) -> Iterator[float]:

@@ -79,6 +79,7 @@ class Trainer:
             sampling = self._counts, train.negatives, model.ops, train.seed, owners
             sampler = None if train.head == "exact" else Sampler(*sampling, self._drop_rare_items())
             self.fitter = Stepper(model, self.loader, group, train, sampler, graphs)
+        self.fitter.on_solving = lambda part: link.report(Advanced(self.state.epochs + 1, part, "solving"))
         self.execution = Execution(
             workers=group.size,
             device=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
@@ -228,7 +229,7 @@ class Trainer:
 
     def _stop_if_asked(self, part: float) -> None:
         if part < 1 and self._validation_sync.due_after_step():
-            self.link.report(Advanced(self.state.epochs + 1, part, validating=True))
+            self.link.report(Advanced(self.state.epochs + 1, part, "validating"))
             if self._validation_sync.agree(False, self.link.stop_signal()).stop_signal:
                 raise _InterruptedError
 

@@ -86,7 +86,7 @@ class PhaseRunner:
 
     def update(self) -> None:
         for update in self._awaiting_sums:
-            self._group.finish_all_reduce()
+            self._group.wait()
             update()
         self._awaiting_sums.clear()
         if self._graphed and self.parameters:

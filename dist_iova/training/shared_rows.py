@@ -15,8 +15,16 @@ SOLVE = "solve"
 
 
 class SharedRows:
-    def __init__(self, matrix: Matrix, group: Group, *, ratings: bool = False, validated: bool = False) -> None:
-        self._matrix, self._group, self.validated = matrix, group, validated
+    def __init__(
+        self,
+        matrix: Matrix,
+        group: Group,
+        report: Callable[[float], None] = lambda part: None,
+        *,
+        ratings: bool = False,
+        validated: bool = False,
+    ) -> None:
+        self._matrix, self._group, self._report, self.validated = matrix, group, report, validated
 
         def gathered(array: Any) -> Tensor:
             return _in_training(matrix, array).to(group.device)
@@ -32,6 +40,7 @@ class SharedRows:
             mine = first.new_empty(share.stop - share.start, *first.shape[1:])
             mine[:at_once] = first
             for start in range(at_once, len(mine), at_once):
+                self._report(start / len(mine))
                 mine[start : start + at_once] = work(
                     slice(share.start + start, min(share.start + start + at_once, share.stop))
                 )

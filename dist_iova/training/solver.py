@@ -14,7 +14,10 @@ from dist_iova.training.shared_rows import SOLVE, SharedRows
 class Solver(Fitter):
     def __init__(self, model: Solved, matrix: Matrix, group: Group, validated: bool) -> None:
         super().__init__(group, [SOLVE])
-        self._model, self._rows = model, SharedRows(matrix, group, ratings=model.reads_ratings, validated=validated)
+        self._model = model
+        self._rows = SharedRows(
+            matrix, group, lambda part: self.on_solving(part), ratings=model.reads_ratings, validated=validated
+        )
         self._metrics: dict[str, float] = {}
 
     def epoch(self, number: int, batches_done: int) -> Iterator[float]:

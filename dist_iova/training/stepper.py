@@ -71,7 +71,7 @@ class Stepper(Fitter):
         if not batches_done:
             if number == 1 and isinstance(self._model, HasClosedForm):
                 with self.group.intercepted(self._measured), self.watch(SOLVE), torch.no_grad():
-                    self._model.solve_first(SharedRows(self._loader.matrix, self.group))
+                    self._model.solve_first(SharedRows(self._loader.matrix, self.group, self.on_solving))
             if isinstance(self._model, BeginsEpochs):
                 self._model.begin_epoch()
         for place, block in enumerate(self._loader.blocks(batches[batches_done:]), batches_done):

@@ -32,7 +32,9 @@ def head(likelihood, sample=None):
     arguments = hidden, Wide(weights, d_weights.__setitem__), Wide(bias, d_bias.__setitem__), ROWS
     if sample is None:
         return *PlainOps().head(*arguments, likelihood, 0.25), d_weights, d_bias
-    return *sampled.head(OPS, *arguments, sample, likelihood, 0.25), d_weights, d_bias
+    *results, send_gradients = sampled.head(OPS, *arguments, sample, likelihood, 0.25)
+    send_gradients()
+    return *results, d_weights, d_bias
 
 
 @pytest.mark.parametrize("likelihood", ["bernoulli", "multinomial"])
@@ -52,15 +54,8 @@ def test_the_bernoulli_gradient_vanishes_at_the_true_log_odds():
         total, rounds = torch.zeros(12), math.lcm(*sampler._strata.sizes.tolist())
         tables = Wide(torch.zeros(12, 2)), Wide(bias, lambda where, gradient: total.index_add_(0, where, gradient))
         for step in range(rounds):
-            sampled.head(
-                OPS,
-                torch.zeros(200, 2),
-                *tables,
-                rows,
-                sampler.draw(torch.tensor(step), rows, slice(0, 200)),
-                "bernoulli",
-                1 / 200,
-            )
+            sample = sampler.draw(torch.tensor(step), rows, slice(0, 200))
+            sampled.head(OPS, torch.zeros(200, 2), *tables, rows, sample, "bernoulli", 1 / 200)[2]()
         return total / rounds
 
     truth = target.float().mean(0).logit()

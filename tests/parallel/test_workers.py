@@ -30,6 +30,7 @@ CASES = {
     "sampled-mult-vae": SMALL | SAMPLED | {"model.name": "mult-vae"},
     "bf16": SMALL | {"train.precision": "bf16"},
     "streamed": SMALL | {"train.stream": True},
+    "rare items": SAMPLED | {"train.epochs": 3, "model.latent": 8, "model.embedded_items": 60, "model.share": 0.5},
     # Too few items for every worker to own one.
     "few-items": SMALL | {"model.likelihood": "multinomial"},
     "few-items-sampled": SMALL | SAMPLED | {"model.likelihood": "multinomial", "train.negatives": 2},

@@ -244,7 +244,7 @@ def test_a_signal_ends_a_validation_and_the_run_goes_on_bit_for_bit(name, store,
         seen = []
 
         def report(event, epoch=epoch, seen=seen):
-            if isinstance(event, Advanced) and event.validating and event.epoch == epoch:
+            if isinstance(event, Advanced) and event.stage == "validating" and event.epoch == epoch:
                 seen.append(event.part)
 
         trainer = trainer_for(settings, store, report=report)

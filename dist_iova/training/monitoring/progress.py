@@ -1,11 +1,13 @@
-"""Shows a run on standard error: a bar on a terminal, and a line an epoch in a log."""
+"""Shows a run on standard error: a bar on a terminal, and in a log a line an epoch, or more for a long one."""
 
 import logging
+import time
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from dist_iova.parallel.link import Notice
+from dist_iova.progress import SECONDS_A_LINE
 from dist_iova.runs.manifest import Execution, StoredConfig
 from dist_iova.training.events import Advanced, EpochEnded, Event, Started
 
@@ -27,6 +29,7 @@ class ProgressDisplay:
             disable=quiet or not self._console.is_terminal,
         )
         self._task = self._bar.add_task("", epoch=1, stage="", rate=0, note="")
+        self._last_line = time.monotonic()
         self._validation_share = 0.0  # of the last epoch's time, so that the bar moves evenly and the time left holds
 
     def __call__(self, event: Event) -> None:
@@ -46,11 +49,13 @@ class ProgressDisplay:
                 self._bar.start()
             case Notice(text):
                 log.warning("%s", text)
-            case Advanced(epoch, part, validating):
-                share, stage = self._validation_share, f", validating ({part:.0%})" if validating else ""
-                done = epoch - share * (1 - part) if validating else epoch - 1 + (1 - share) * part
-                self._bar.update(self._task, epoch=epoch, stage=stage, completed=done * self._users)
+            case Advanced(epoch, part, stage):
+                share, label = self._validation_share, f", {stage} ({part:.0%})"
+                done = {"solving": 0, "training": (1 - share) * part, "validating": 1 - share * (1 - part)}[stage]
+                self._bar.update(self._task, epoch=epoch, stage=label, completed=(epoch - 1 + done) * self._users)
                 self._bar.update(self._task, rate=self._bar.tasks[0].speed or 0)
+                if self._bar.disable and time.monotonic() > self._last_line + SECONDS_A_LINE:
+                    self._print(f"epoch {epoch}{label}")
             case EpochEnded(record, best_epoch):
                 metric = self._train.metric
                 score = record.get(f"validation/{metric}")
@@ -65,7 +70,11 @@ class ProgressDisplay:
                     line += f"  {seconds:.1f} s, {self._validation_share:.0%} validating"
                 self._bar.update(self._task, stage="", completed=record["epoch"] * self._users)
                 self._expect(best_epoch, validated=score is not None)
-                self._console.print(line)
+                self._print(line)
+
+    def _print(self, line: str) -> None:
+        self._console.print(line)
+        self._last_line = time.monotonic()
 
     def _expect(self, best_epoch: int, validated: bool) -> None:
         last = (
