@@ -7,7 +7,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -41,7 +41,7 @@ def delta_table(address: Address) -> Iterator[Any]:
 
     with tempfile.TemporaryDirectory(prefix="dist-iova-") as folder:
         for file in path.files() if isinstance(path, Remote) else ():
-            (copy := Path(folder, *_parts(file)[len(_parts(path)) :])).parent.mkdir(parents=True, exist_ok=True)
+            (copy := Path(folder, *_relative(file, path))).parent.mkdir(parents=True, exist_ok=True)
             file.download(copy)
         try:
             yield deltalake.DeltaTable(folder if isinstance(path, Remote) else path.resolve())
@@ -94,20 +94,24 @@ def _parts(path: Location) -> tuple[str, ...]:
     return (path.key if isinstance(path, Remote) else path).parts
 
 
+def _relative(file: Location, folder: Location) -> tuple[str, ...]:
+    return _parts(file)[len(_parts(folder)) :]
+
+
 def _below(folder: Location) -> list[Location]:
     if isinstance(folder, Remote):
         files: list[Location] = [*folder.files()]
     else:  # glob follows links to folders, which pathlib does not
         names = glob.iglob("**", root_dir=folder, recursive=True)  # noqa: PTH207
         files = [folder / name for name in names if not (folder / name).is_dir()]
-    if any(_DELTA_LOG in _parts(file)[len(_parts(folder)) :] for file in files):
+    if any(_DELTA_LOG in _relative(file, folder) for file in files):
         raise InputError(f"{folder} holds a Delta table, whose files also hold deleted rows. Give the table's path.")
-    return [file for file in files if not _is_hidden(_parts(file)[len(_parts(folder)) :])]
+    return [file for file in files if not _is_hidden(_relative(file, folder))]
 
 
 def _in_folder(folder: Location, name: str) -> list[LogFile]:
     files = [
-        LogFile(f"{name}/{PurePosixPath(*_parts(path)[len(_parts(folder)) :])}", path, _partition(path))
+        LogFile("/".join((name, *_relative(path, folder))), path, _partition(path))
         for path in sorted(_below(folder), key=_parts)
     ]
     if not files:
