@@ -19,6 +19,7 @@ from dist_iova.models.abilities import TrainingRows, TunedSetting
 from dist_iova.models.iova import Iova, IovaSettings
 from dist_iova.models.layers import Residual
 from dist_iova.models.neighbourhood.knn import TIE_BREAK
+from dist_iova.models.neighbourhood.regression import Regression, RegressionSettings, has_long_histories
 from dist_iova.models.search_space import Space, log_uniform
 from dist_iova.models.temporal.blend import Blend, Temporal
 from dist_iova.models.temporal.fitting import Sources, draw_examples, fit_blend
@@ -26,12 +27,10 @@ from dist_iova.models.vae import Autoencoder
 from dist_iova.ops.batch import Batch
 from dist_iova.ops.constraints import Constraints
 from dist_iova.ops.interface import Mixture, Ranking
-from dist_iova.ops.item_item import GRAM_VALUES_AT_ONCE, ItemItem
 from dist_iova.ops.layers import Catalogue, Ranker
 from dist_iova.store.rows import Rows
 
-_SHARES = tuple(tenths / 10 for tenths in range(1, 10))
-_LONG_HISTORY = 50  # events a user
+_SHARES = 0.03, *(tenths / 10 for tenths in range(1, 10))
 _SAMPLED_FROM = 1 << 15  # items
 _MANY_USERS = 1 << 14
 _ROWS_AT_LEAST = 128  # of a product with the head, which would else wait on memory
@@ -41,7 +40,7 @@ class _OptimizerSettings(OptimizerSettings):
     learning_rate: PositiveFloat | Auto = "auto"  # type: ignore[assignment]
 
 
-class IovaPlusSettings(IovaSettings):
+class IovaPlusSettings(RegressionSettings, IovaSettings):
     depth: NonNegativeInt | Auto = "auto"  # residual layers of the encoder, in place of `encoder_layers`
     width: PositiveInt = 400
     embedded_items: PositiveInt = 1 << 16  # at most so many of the most popular have vectors, with the sampled head
@@ -52,52 +51,43 @@ class IovaPlusSettings(IovaSettings):
     autoencoder_steps: PositiveInt | Auto = "auto"  # type: ignore[assignment]
     discriminator_steps: PositiveInt | Auto = "auto"  # type: ignore[assignment]
     averaged_epochs: PositiveInt | Auto = "auto"
-    neighbours: PositiveInt | Auto = "auto"
-    penalty: PositiveFloat | Auto = "auto"
-    penalty_power: NonNegativeFloat | Auto = "auto"  # of a neighbour's popularity in its penalty
     power: PositiveFloat | Auto = "auto"  # of the autoencoder's probability in a score
     share: Annotated[float, Field(ge=0, le=1)] | Auto = "auto"  # of that term
 
     def resolved(self, data: Statistics) -> Self:
         """Take what validated best for short histories, or for long ones."""
-        root, long = (data.events / data.items) ** 0.5, _has_long_histories(data)
-        neighbours = 256 if long else 128
-        # Fitting costs items × neighbours², which this keeps under 2³⁰ up to a million items.
-        while neighbours > 32 and data.items * neighbours**2 > 1 << 30:
-            neighbours //= 2
+        long = has_long_histories(data)
         rate = 2e-3 if long else min(max(2 / data.training_users**0.5, 2e-3), 8e-3)
         large = _is_large_and_sparse(data)
-        return self.filled(
-            autoencoder_steps=4 if large else 1,
-            discriminator_steps=1 if large else 2,
-            depth=3 if long and not self.encoder_layers else 0,
-            dropout=0.6 if long else 0.3 if large else 0.5,
-            beta=0.5 if long else 0.6,
-            averaged_epochs=6 if long else 3,
-            neighbours=neighbours,
-            penalty=(4 if long else 9) * root,
-            penalty_power=0.5 if long else 0.0,
-            power=1.0 if long else 0.5,
-        ).model_copy(update={"optimizer": self.optimizer.filled(learning_rate=2.5 * rate if large else rate)})
+        return (
+            super()
+            .resolved(data)
+            .filled(
+                autoencoder_steps=4 if large else 1,
+                discriminator_steps=1 if large else 2,
+                depth=3 if long and not self.encoder_layers else 0,
+                dropout=0.6 if long else 0.3 if large else 0.5,
+                beta=0.5 if long else 0.6,
+                averaged_epochs=6 if long else 3,
+                power=1.0 if long else 0.5,
+            )
+            .model_copy(update={"optimizer": self.optimizer.filled(learning_rate=2.5 * rate if large else rate)})
+        )
 
     def first_share(self, data: Statistics) -> float:
         """Return the share from which validation starts."""
-        return float(self.filled(share=0.5 if _has_long_histories(data) else 0.3).share)
+        return float(self.filled(share=0.5 if has_long_histories(data) else 0.3).share)
 
     def training_defaults(self, data: Statistics) -> TrainingDefaults:
         if _is_large_and_sparse(data):
             return TrainingDefaults(patience=4, validated_scores=1 << 27, head="sampled")
         head: Literal["exact", "sampled"] = "sampled" if data.items >= _SAMPLED_FROM else "exact"
-        return TrainingDefaults(batches=32 if _has_long_histories(data) else 64, head=head)
-
-
-def _has_long_histories(data: Statistics) -> bool:
-    return data.events >= _LONG_HISTORY * data.training_users
+        return TrainingDefaults(batches=32 if has_long_histories(data) else 64, head=head)
 
 
 def _is_large_and_sparse(data: Statistics) -> bool:
     """Most items are then rare, and larger steps with less dropout reach the same score in half the epochs."""
-    return data.items >= _SAMPLED_FROM and data.training_users >= _MANY_USERS and not _has_long_histories(data)
+    return data.items >= _SAMPLED_FROM and data.training_users >= _MANY_USERS and not has_long_histories(data)
 
 
 class IovaPlus(Iova):
@@ -106,14 +96,16 @@ class IovaPlus(Iova):
         "model.beta": log_uniform(0.15, 2.4),
         "model.penalty": log_uniform(10, 1000),
     }
-    settings: Any  # with no `auto` left but the share
+    settings: Any  # with no `auto` left but the shares
     share: Tensor
     epochs_seen: Tensor  # by the averaged weights
 
     def __init__(self, settings: IovaPlusSettings, catalogue: Catalogue) -> None:
         super().__init__(settings, catalogue)
         self.averaged = self.new_autoencoder().requires_grad_(False)
-        self.item_item = ItemItem(catalogue, min(self.settings.neighbours, catalogue.items))
+        self.item_item = Regression(self.settings, catalogue)
+        if self.settings.ease_weights:
+            self.register_buffer("ease_share", self.item_item.ease_share)  # here, where a warm start copies it
         self.ranker = Ranker(catalogue)
         self.temporal = Temporal(catalogue) if catalogue.period else None
         self.register_buffer("share", torch.tensor(settings.first_share(catalogue.statistics)))
@@ -138,8 +130,7 @@ class IovaPlus(Iova):
         return TunedSetting("share", self.share, _SHARES) if tuned else None
 
     def scratch_values(self, rows: int) -> int:
-        items, events = self.catalogue.items, self.catalogue.events
-        return min(items * self.item_item.width**2, GRAM_VALUES_AT_ONCE) + 8 * events
+        return self.item_item.scratch_values()
 
     def divergence_mean(self, batch: Batch, per_user: Tensor) -> Tensor:
         """The likelihood grows with a history's length, and so does the weight of its KL."""
@@ -160,7 +151,7 @@ class IovaPlus(Iova):
     def solve_first(self, data: TrainingRows) -> None:
         if self.settings.share != "auto":  # a warm start has brought a share of its own
             self.share.fill_(self.settings.share)
-        self.item_item.fit(data.rows, self.settings.penalty, self.settings.penalty_power, data.split)
+        self.item_item.solve(data)
         self.ranker.fill(TIE_BREAK * data.counts() / self.catalogue.training_users)
         if self.temporal:
             self.temporal.fit(data.events(), data.split)

@@ -56,10 +56,8 @@ class ItemItem(SparseLayer):
 
     def fit(self, rows: Rows, penalty: float, popularity_power: float, split: Split) -> None:
         """Solves every item's regression, on the device. `split` shares the items among the workers."""
-        catalogue, device, rows = self.catalogue, self.catalogue.device, _thinned(rows)
-        # Long rows hold most of the pairs, but each user counts once in a metric.
-        weights = rows.lengths.clamp(min=1).double().rsqrt()
-        gram = _gram(rows, (weights * len(rows.items) / (weights * rows.lengths).sum()).float(), catalogue)
+        catalogue, device, rows = self.catalogue, self.catalogue.device, thinned(rows)
+        gram = _gram(rows, user_weights(rows), catalogue)
         by_rank = penalty * (torch.arange(self.width, device=device) + 8) / 16
         mean_count, order = len(rows.items) / catalogue.items, balanced_order(rows, catalogue.items)
         height = max(_SOLVED_VALUES_AT_ONCE[device.type] // self.width**2, 1)
@@ -113,7 +111,13 @@ def balanced_order(rows: Rows, items: int) -> Tensor:
     return pairs.argsort(descending=True, stable=True)[places.argsort()]
 
 
-def _thinned(rows: Rows) -> Rows:
+def user_weights(rows: Rows) -> Tensor:
+    """Long rows hold most of the pairs, but each user counts once in a metric. The mean over events is 1."""
+    weights = rows.lengths.clamp(min=1).double().rsqrt()
+    return (weights * len(rows.items) / (weights * rows.lengths).sum()).float()
+
+
+def thinned(rows: Rows) -> Rows:
     if rows.lengths.max() <= LONGEST_ROW:
         return rows
     kept = torch.ones_like(rows.items, dtype=torch.bool)

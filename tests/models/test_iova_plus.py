@@ -4,6 +4,7 @@ import torch
 
 import dist_iova
 from dist_iova import models
+from dist_iova.models.neighbourhood import sparse_ease
 from dist_iova.ops import item_item
 from dist_iova.ops.constraints import Constraints
 from dist_iova.ops.select import open_catalogue
@@ -45,9 +46,58 @@ def test_the_regression_is_its_dense_definition(neighbours, kept, store, monkeyp
     assert found.numpy() == pytest.approx(dense_definition(data.rows, 203, neighbours, kept, 7.0), abs=1e-5)
 
 
+def dense_ease(rows, items, covered, penalty):
+    x = np.zeros((rows.size, items))
+    x[tuple(rows.entries())] = 1
+    weights = x.sum(1).clip(1) ** -0.5
+    gram = (x.T @ (x * (weights * x.sum() / (weights @ x.sum(1)))[:, None]))[np.ix_(covered, covered)]
+    inverse = np.linalg.inv(gram + np.diag(penalty * np.sqrt(gram.diagonal() + 1)))
+    table = np.zeros((items, items))
+    table[np.ix_(covered, covered)] = np.eye(len(covered)) - inverse / inverse.diagonal()
+    return table
+
+
+def table_of(by_source):
+    table = np.zeros((by_source.size,) * 2)
+    source, target, weights = by_source.valued_entries()
+    table[source, target] = weights
+    return table
+
+
+@pytest.mark.parametrize(
+    ("users", "covered", "largest_inverse", "error"),
+    [(None, 203, 5000, 1e-5), (90, 203, 100, 1e-5), (None, 150, 5000, 1e-5), (None, 203, 10, 0.25)],
+    ids=["by items", "by users", "popular items", "approximate"],
+)
+def test_the_mean_with_ease_is_its_dense_definition(users, covered, largest_inverse, error, store, monkeypatch):
+    for name, value in {"MOST_ITEMS": covered, "LARGEST_INVERSE": largest_inverse, "RANK": 64}.items():
+        monkeypatch.setattr(sparse_ease, name, value)
+    data = SharedRows(store.matrix, ALONE)
+    data.rows = Rows.of_lengths(data.rows.take(slice(users)).entries()[1].int(), data.rows.lengths[:users])
+    layer = trainer_for(PLUS | {"model.ease_penalty": 7}, store).model.item_item
+    layer.solve(data)
+    popular = np.argsort(-data.counts().numpy(), kind="stable")[:covered]
+    ease, tables = dense_ease(data.rows, 203, popular, 7), {}
+    for share in 0, 0.75:
+        layer.ease_share.fill_(share)
+        tables[share] = table_of(layer.by_source)
+    tables[0][np.ix_(popular, popular)] *= 0.25
+    assert np.linalg.norm(tables[0.75] - tables[0] - 0.75 * ease) < error * np.linalg.norm(0.75 * ease)
+
+
+def test_ease_keeps_each_items_strongest_weights_as_a_source(store):
+    data = SharedRows(store.matrix, ALONE)
+    layer = trainer_for(PLUS | {"model.ease_weights": 20, "model.ease_share": 1}, store).model.item_item
+    layer.solve(data)
+    found, whole = table_of(layer.by_source), dense_ease(data.rows, 203, np.arange(203), 20)
+    assert (found != 0).sum(1).max() == 20
+    assert found[found != 0] == pytest.approx(whole[found != 0], abs=1e-5)
+    assert abs(found).sum() > 0.99 * np.sort(abs(whole))[:, -20:].sum()
+
+
 def test_a_very_long_row_is_thinned_evenly(monkeypatch):
     monkeypatch.setattr(item_item, "LONGEST_ROW", 3)
-    thinned = item_item._thinned(Rows.of_lengths(torch.arange(13).int(), torch.tensor([2, 9, 2])))
+    thinned = item_item.thinned(Rows.of_lengths(torch.arange(13).int(), torch.tensor([2, 9, 2])))
     assert (thinned.items.tolist(), thinned.lengths.tolist()) == ([0, 1, 2, 5, 8, 11, 12], [2, 3, 2])
 
 
@@ -73,8 +123,8 @@ def test_validation_moves_the_share_towards_the_part_that_is_right(store):
     trainer = trainer_for(PLUS, store)
     run_epoch(trainer)
     trainer.model.averaged.head.bias.values.normal_(0, 3, generator=torch.Generator().manual_seed(0))
-    assert trainer._validate(4)["solve/share"] == 0.1
-    assert float(trainer.model.share) == pytest.approx(0.1)
+    assert trainer._validate(4)["solve/share"] <= 0.1
+    assert float(trainer.model.share) < 0.11
 
 
 def test_the_scoring_weights_are_a_moving_average_of_the_trained_ones(store):
