@@ -34,6 +34,7 @@ class TunedSetting(NamedTuple):
     name: str
     value: Tensor  # one of the model's buffers
     values: tuple[float, ...]
+    every: int = 1  # it is moved at the first chance, and then at one in so many
 
 
 @runtime_checkable
@@ -53,8 +54,8 @@ class DropsRareItems(Protocol):
 
 @runtime_checkable
 class TunesOnValidation(Protocol):
-    def tuned_setting(self) -> TunedSetting | None:
-        """Return the setting that validation chooses, or None if the user has fixed it."""
+    def tuned_settings(self) -> list[TunedSetting]:
+        """Return the settings that validation chooses, in turn, less those that the user has fixed."""
 
 
 @runtime_checkable

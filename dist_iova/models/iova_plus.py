@@ -19,7 +19,7 @@ from dist_iova.models.abilities import TrainingRows, TunedSetting
 from dist_iova.models.iova import Iova, IovaSettings
 from dist_iova.models.layers import Residual
 from dist_iova.models.neighbourhood.knn import TIE_BREAK
-from dist_iova.models.neighbourhood.regression import Regression, RegressionSettings, has_long_histories
+from dist_iova.models.neighbourhood.regression import EASE_SHARES, Regression, RegressionSettings
 from dist_iova.models.search_space import Space, log_uniform
 from dist_iova.models.temporal.blend import Blend, Temporal
 from dist_iova.models.temporal.fitting import Sources, draw_examples, fit_blend
@@ -31,6 +31,8 @@ from dist_iova.ops.layers import Catalogue, Ranker
 from dist_iova.store.rows import Rows
 
 _SHARES = 0.03, *(tenths / 10 for tenths in range(1, 10))
+_LONG_HISTORY = 50  # events a user
+_FEW_USERS = 800
 _SAMPLED_FROM = 1 << 15  # items
 _MANY_USERS = 1 << 14
 _ROWS_AT_LEAST = 128  # of a product with the head, which would else wait on memory
@@ -56,38 +58,40 @@ class IovaPlusSettings(RegressionSettings, IovaSettings):
 
     def resolved(self, data: Statistics) -> Self:
         """Take what validated best for short histories, or for long ones."""
-        long = has_long_histories(data)
+        long = _has_long_histories(data)
         rate = 2e-3 if long else min(max(2 / data.training_users**0.5, 2e-3), 8e-3)
         large = _is_large_and_sparse(data)
-        return (
-            super()
-            .resolved(data)
-            .filled(
-                autoencoder_steps=4 if large else 1,
-                discriminator_steps=1 if large else 2,
-                depth=3 if long and not self.encoder_layers else 0,
-                dropout=0.6 if long else 0.3 if large else 0.5,
-                beta=0.5 if long else 0.6,
-                averaged_epochs=6 if long else 3,
-                power=1.0 if long else 0.5,
-            )
-            .model_copy(update={"optimizer": self.optimizer.filled(learning_rate=2.5 * rate if large else rate)})
+        own = self.filled(
+            autoencoder_steps=4,
+            discriminator_steps=1,
+            depth=3 if long and not self.encoder_layers else 0,
+            dropout=0.6 if long else 0.3 if large else 0.5,
+            beta=0.5 if long else 0.6,
+            averaged_epochs=6 if long else 3,
+            power=1.0 if long else 0.5,
+            **self.regression_defaults(data),
         )
+        return own.model_copy(update={"optimizer": self.optimizer.filled(learning_rate=2.5 * rate if large else rate)})
 
     def first_share(self, data: Statistics) -> float:
         """Return the share from which validation starts."""
-        return float(self.filled(share=0.5 if has_long_histories(data) else 0.3).share)
+        return float(self.filled(share=0.5 if _has_long_histories(data) else 0.3).share)
 
     def training_defaults(self, data: Statistics) -> TrainingDefaults:
         if _is_large_and_sparse(data):
             return TrainingDefaults(patience=4, validated_scores=1 << 27, head="sampled")
         head: Literal["exact", "sampled"] = "sampled" if data.items >= _SAMPLED_FROM else "exact"
-        return TrainingDefaults(batches=32 if has_long_histories(data) else 64, head=head)
+        patience = 20 if data.training_users < _FEW_USERS else None
+        return TrainingDefaults(patience=patience, batches=32 if _has_long_histories(data) else 64, head=head)
+
+
+def _has_long_histories(data: Statistics) -> bool:
+    return data.events >= _LONG_HISTORY * data.training_users
 
 
 def _is_large_and_sparse(data: Statistics) -> bool:
     """Most items are then rare, and larger steps with less dropout reach the same score in half the epochs."""
-    return data.items >= _SAMPLED_FROM and data.training_users >= _MANY_USERS and not has_long_histories(data)
+    return data.items >= _SAMPLED_FROM and data.training_users >= _MANY_USERS and not _has_long_histories(data)
 
 
 class IovaPlus(Iova):
@@ -98,6 +102,7 @@ class IovaPlus(Iova):
     }
     settings: Any  # with no `auto` left but the shares
     share: Tensor
+    ease_share: Tensor
     epochs_seen: Tensor  # by the averaged weights
 
     def __init__(self, settings: IovaPlusSettings, catalogue: Catalogue) -> None:
@@ -125,9 +130,10 @@ class IovaPlus(Iova):
     def reads_events(self) -> bool:
         return self.temporal is not None
 
-    def tuned_setting(self) -> TunedSetting | None:
-        tuned = self.settings.share == "auto" and not self.temporal
-        return TunedSetting("share", self.share, _SHARES) if tuned else None
+    def tuned_settings(self) -> list[TunedSetting]:
+        found = [TunedSetting("ease_share", self.ease_share, EASE_SHARES, every=3)] if self.item_item.ease else []
+        found.append(TunedSetting("share", self.share, _SHARES))
+        return [each for each in found if getattr(self.settings, each.name) == "auto" and not self.temporal]
 
     def scratch_values(self, rows: int) -> int:
         return self.item_item.scratch_values()

@@ -85,7 +85,7 @@ class Gram(Protocol):
         """Returns each item's nearest others by shrunk cosine (ties by index, -1 for none), and their entries."""
 
     def among(self, found: Tensor) -> Tensor:
-        """Returns, for each row of items, the square of their entries, with zeros at -1."""
+        """Returns, for each row of items, at least the upper triangle of their entries, with zeros at -1."""
 
 
 class Ops(Protocol):

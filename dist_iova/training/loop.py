@@ -255,22 +255,25 @@ class Trainer:
         score = partial(self._score, self.loader, after_round)
         if not len(self.validation_users):
             return {}
-        setting = self.model.tuned_setting() if isinstance(self.model, TunesOnValidation) else None
-        if setting is None:
-            return score()
-        scores, values, before = score(), setting.values, float(setting.value)
-        place = start = min(range(len(values)), key=lambda place: abs(values[place] - before))
+        settings = self.model.tuned_settings() if isinstance(self.model, TunesOnValidation) else []
+        scores, chosen, before = score(), {}, [float(setting.value) for setting in settings]
+        tunings, epochs_since = divmod(epoch, EPOCHS_BETWEEN_TUNINGS)
         try:
-            for step in (1, -1) if epoch % EPOCHS_BETWEEN_TUNINGS == 0 else ():
-                while (place - start) * step >= 0 and place + step in range(len(values)):
-                    setting.value.fill_(values[place + step])
-                    if self._merit(tried := score()) <= self._merit(scores):
-                        break
-                    scores, place = tried, place + step
-        finally:
-            setting.value.fill_(before)  # which a checkpoint must have, if this is interrupted
-        setting.value.fill_(values[place])
-        return scores | {f"{SOLVE}/{setting.name}": values[place]}
+            for (name, value, values, every), start in zip(settings, before, strict=True):
+                place = first = values.index(min(values, key=lambda each: abs(each - start)))
+                for step in (1, -1) if not epochs_since and (tunings - 1) % every == 0 else ():
+                    while (place - first) * step >= 0 and place + step in range(len(values)):
+                        value.fill_(values[place + step])
+                        if self._merit(tried := score()) <= self._merit(scores):
+                            break
+                        scores, place = tried, place + step
+                value.fill_(values[place])
+                chosen[f"{SOLVE}/{name}"] = values[place]
+        except BaseException:
+            for setting, start in zip(settings, before, strict=True):
+                setting.value.fill_(start)  # which a checkpoint must have, if this is interrupted
+            raise
+        return scores | chosen
 
     def _score(self, loader: BatchLoader, after_round: Callable[[float], None] = lambda part: None) -> dict[str, float]:
         model, users, group, missed = (

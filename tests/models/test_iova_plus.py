@@ -66,11 +66,11 @@ def table_of(by_source):
 
 @pytest.mark.parametrize(
     ("users", "covered", "largest_inverse", "error"),
-    [(None, 203, 5000, 1e-5), (90, 203, 100, 1e-5), (None, 150, 5000, 1e-5), (None, 203, 10, 0.25)],
+    [(None, 203, 5000, 1e-5), (90, 203, 100, 1e-5), (None, 150, 5000, 1e-5), (None, 203, 10, 0.1)],
     ids=["by items", "by users", "popular items", "approximate"],
 )
 def test_the_mean_with_ease_is_its_dense_definition(users, covered, largest_inverse, error, store, monkeypatch):
-    for name, value in {"MOST_ITEMS": covered, "LARGEST_INVERSE": largest_inverse, "RANK": 64}.items():
+    for name, value in {"MOST_ITEMS": covered, "LARGEST_INVERSE": largest_inverse, "RANK": 160}.items():
         monkeypatch.setattr(sparse_ease, name, value)
     data = SharedRows(store.matrix, ALONE)
     data.rows = Rows.of_lengths(data.rows.take(slice(users)).entries()[1].int(), data.rows.lengths[:users])
@@ -93,6 +93,14 @@ def test_ease_keeps_each_items_strongest_weights_as_a_source(store):
     assert (found != 0).sum(1).max() == 20
     assert found[found != 0] == pytest.approx(whole[found != 0], abs=1e-5)
     assert abs(found).sum() > 0.99 * np.sort(abs(whole))[:, -20:].sum()
+
+
+def test_validation_moves_the_share_of_ease_away_from_wrong_neighbours(store):
+    trainer = trainer_for(PLUS | {"model.share": 0.1}, store)
+    run_epoch(trainer)
+    layer = trainer.model.item_item
+    layer.weights.values.mul_(-3)
+    assert trainer._validate(4)["solve/ease_share"] == float(trainer.model.ease_share) == 1
 
 
 def test_a_very_long_row_is_thinned_evenly(monkeypatch):
@@ -141,8 +149,8 @@ def test_the_scoring_weights_are_a_moving_average_of_the_trained_ones(store):
     ("users", "items", "events", "wanted"),
     [
         (30_000, 41_000, 730_000, (1024, 4, 3273, 0.02, 4)),
-        (3_000, 41_000, 73_000, (64, 11, 20_000, 0.008, 1)),
-        (30_000, 41_000, 3_000_000, (1024, 17, 20_000, 0.002, 1)),
+        (3_000, 41_000, 73_000, (64, 11, 20_000, 0.008, 4)),
+        (30_000, 41_000, 3_000_000, (1024, 17, 20_000, 0.002, 4)),
     ],
 )
 def test_only_large_sparse_data_gets_the_short_schedule(store, users, items, events, wanted):

@@ -167,9 +167,11 @@ def test_validation_scores_fewer_users_as_the_catalogue_grows(store):
 
 def test_the_item_item_fit_is_charged_to_the_device_that_runs_it(store, monkeypatch):
     def needs(device):
-        config = resolve_for_data(models.configure({"train.device": device, "model.ease_weights": 0}), store.summary)
+        config = resolve_for_data(
+            models.configure({"train.device": device, "model.ease_weights": 0, "model.neighbours": 64}), store.summary
+        )
         return Planner(config, store.summary).training_bytes("users", 1)
 
     before = needs("cpu"), needs("cuda")
     monkeypatch.setattr("dist_iova.models.neighbourhood.regression.GRAM_VALUES_AT_ONCE", 0)
-    assert (before[0] - needs("cpu"), before[1] - needs("cuda")) == (4 * 203 * 128**2,) * 2
+    assert (before[0] - needs("cpu"), before[1] - needs("cuda")) == (4 * 203 * 64**2,) * 2

@@ -4,7 +4,8 @@ Near neighbours do best where a few items foretell each item, and EASE where tho
 Their mean is usually better than either.
 """
 
-from typing import Annotated, Any, Self
+import math
+from typing import Annotated, Any
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -17,7 +18,7 @@ from dist_iova.ops.layers import Catalogue
 from dist_iova.store.rows import Rows
 
 EASE_SHARES = 0.0, 0.25, 0.5, 0.75, 1.0
-_LONG_HISTORY = 50  # events a user
+_SHORT_HISTORY = 32  # events a user; twice as many are a long one
 _EASE_WEIGHTS = 1 << 22  # in all
 
 
@@ -29,24 +30,19 @@ class RegressionSettings(ModelSettings):
     ease_penalty: PositiveFloat = 20.0  # times the root of an item's count
     ease_share: Annotated[float, Field(ge=0, le=1)] | Auto = "auto"  # in the mean of the two regressions
 
-    def resolved(self, data: Statistics) -> Self:
-        root, long = (data.events / data.items) ** 0.5, has_long_histories(data)
-        neighbours = 256 if long else 128
-        # Fitting costs items × neighbours², which this keeps under 2³⁰ up to a million items.
-        while neighbours > 32 and data.items * neighbours**2 > 1 << 30:
-            neighbours //= 2
+    def regression_defaults(self, data: Statistics) -> dict[str, float]:
+        """Return the values for `auto`. They move smoothly from those for short histories to those for long ones."""
+        long = min(max(math.log2(data.events / data.training_users / _SHORT_HISTORY), 0), 1)
+        # Each GRAM_VALUES_AT_ONCE of items × neighbours² costs a pass over all pairs of events: one, rising to four.
+        affordable = max((4**long * GRAM_VALUES_AT_ONCE / data.items) ** 0.5, 32)
         # A run of release 0.2 has these three settings, and no EASE.
         without_ease = "auto" not in (self.neighbours, self.penalty, self.penalty_power) and self.ease_share == "auto"
-        return self.filled(
-            neighbours=neighbours,
-            penalty=(4 if long else 9) * root,
-            penalty_power=0.5 if long else 0.0,
-            ease_weights=0 if without_ease else min(_EASE_WEIGHTS // min(data.items, MOST_ITEMS), 512),
-        )
-
-
-def has_long_histories(data: Statistics) -> bool:
-    return data.events >= _LONG_HISTORY * data.training_users
+        return {
+            "neighbours": 8 * int(min(64 * 4**long, affordable) / 8),
+            "penalty": (9 - 5 * long) * (data.events / data.items) ** 0.5,
+            "penalty_power": long / 2,
+            "ease_weights": 0 if without_ease else min(_EASE_WEIGHTS // min(data.items, MOST_ITEMS), 512),
+        }
 
 
 class Regression(ItemItem):

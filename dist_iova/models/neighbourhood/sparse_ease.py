@@ -20,6 +20,7 @@ MOST_ITEMS = 1 << 14  # the fit costs their number squared
 MOST_EVENTS = 1 << 24  # beyond which users are passed over evenly
 LARGEST_INVERSE = 5000  # which takes about two seconds of one core
 RANK = 256
+_BASIS_VALUES = 1 << 21  # items × rank, which lowers the rank from 8,192 items on
 _POWER_ITERATIONS = 3
 _COLUMNS_AT_ONCE = 32  # of a product that has a row for each user
 _LEAST_DIAGONAL = 0.02  # of the inverse, which an approximation may put at 0
@@ -139,7 +140,8 @@ def _leading_eigenvectors(ops: Ops, by_user: Rows, by_item: Rows) -> tuple[Tenso
         blocks = vectors.split(_COLUMNS_AT_ONCE, 1)
         return torch.cat([ops.row_sums(ops.row_sums(block.contiguous(), by_user), by_item) for block in blocks], 1)
 
-    basis = torch.randn(by_item.size, RANK, generator=torch.Generator().manual_seed(0)).to(by_item.items.device)
+    rank = min(RANK, _BASIS_VALUES // by_item.size)
+    basis = torch.randn(by_item.size, rank, generator=torch.Generator().manual_seed(0)).to(by_item.items.device)
     for _ in range(_POWER_ITERATIONS):
         basis = torch.linalg.qr(times_gram(basis)).Q
     values, rotation = torch.linalg.eigh(basis.T @ times_gram(basis))

@@ -58,8 +58,8 @@ def _grams(graph: Graph, found: Array, asked: Array, starts: Array, lanes: int, 
                 count = _gram_row(graph, item, totals, touched)
                 for place in asked[starts[item] : starts[item + 1]]:
                     others, line = found[place // width], out[place]
-                    for slot in range(width):
-                        line[slot] = totals[others[slot]]
+                    for slot in range(np.uint64(place % width), np.uint64(width)):
+                        line[slot] = totals[min(np.uint32(others[slot]), np.uint32(items))]
                 totals[touched[:count]] = 0
 
 
@@ -81,6 +81,6 @@ class CpuGram:
     def among(self, found: Tensor) -> Tensor:
         wanted, asked = found.flatten().sort()
         starts = torch.searchsorted(wanted, torch.arange(len(self._norms) + 1, dtype=torch.int32))
-        out = torch.zeros(found.numel(), found.shape[1])
+        out = torch.from_numpy(np.zeros((found.numel(), found.shape[1]), f32))  # NumPy asks for huge pages
         _grams(self._graph, *map(array, (found, asked, starts)), numba.get_num_threads(), array(out))
         return out.view(*found.shape, found.shape[1])
