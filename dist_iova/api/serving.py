@@ -133,7 +133,7 @@ def similar(
     With `users`, the same is done for the users of the run's own store, or of the store `data`.
     """
     from dist_iova.serving.lists import check_k
-    from dist_iova.serving.output import details_for, reserve_file, spelt_for, write_tables
+    from dist_iova.serving.output import details_for, reserve_file, spelt_for, with_progress, write_tables
 
     check_k(k)
     if data is not None and not (users or where or titles):
@@ -143,7 +143,10 @@ def similar(
         among, filters, details = loaded.neighbours(users, allow, deny, where, titles)
         chosen, unknown = among.choose(ids)
         (spelt,), escaped = spelt_for(path, among.index.ids)
-        rows = write_tables(path, among.tables(chosen, k, spelt, filters, details_for(path, details)), overwrite)
+        tables = among.tables(chosen, k, spelt, filters, details_for(path, details))
+        progress = with_progress(tables, lambda table: len(table[0].unique()) / len(chosen))
+        with nullcontext(tables) if path is None else progress as tables:  # a bar would break printed rows
+            rows = write_tables(path, tables, overwrite)
     summary = {f"{among.index.role}s": len(chosen), "unknown_ids": unknown, "escaped_ids": escaped, "rows": rows}
     _warn_of_escapes(summary)
     return summary

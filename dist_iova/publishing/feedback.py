@@ -6,6 +6,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from dist_iova.ingest.spellings import as_known
 from dist_iova.publishing.root import Hits
 from dist_iova.storage.files import Location, fetched, reading
 from dist_iova.store.folder import Store
@@ -19,7 +20,7 @@ _USERS_AT_ONCE, _CUTOFF = 1 << 16, 10
 
 def new_pairs(today: Store, earlier: Store) -> Pairs:
     """Return the pairs of a user and an item that only `today` has."""
-    old_user, new_item = positions(today.user_ids, earlier.user_ids), positions(earlier.item_ids, today.item_ids)
+    old_user, new_item = _places(today.user_ids, earlier.user_ids), _places(earlier.item_ids, today.item_ids)
     found = []
     for first in range(0, len(old_user), _USERS_AT_ONCE):
         users = np.arange(first, min(first + _USERS_AT_ONCE, len(old_user)))
@@ -49,6 +50,10 @@ def score_lists(lists: Location, today: Store, new: Pairs) -> Hits | None:
     listed = np.unique(owners)
     found = np.bincount(np.searchsorted(active, hits >> 32), minlength=len(active))[listed]
     return Hits(users=len(listed), hit_rate=(found > 0).mean(), recall=(found / counts[listed]).mean())
+
+
+def _places(ids: pa.Array, among: pa.Array) -> NDArray[np.int32]:
+    return positions(as_known(ids, among), among)
 
 
 def _pairs(users: NDArray[np.int64], rows: Matrix) -> Pairs:

@@ -35,7 +35,7 @@ def example_lists(run: RunFolder, store: Store, titles: Titles) -> Section:
         found = [ids[item].as_py() for item in items if item >= 0]
         return [*(titles.get(item, item) for item in found), *[""] * _ITEMS][:_ITEMS]
 
-    rows = []
+    rows: list[tuple[str, ...]] = []
     for user, bounds, listed in zip(as_text(histories.ids), events.bounds(lists.users), lists.items, strict=True):
         recent = list(dict.fromkeys(events.indices[bounds[TRAIN.start] : bounds[TRAIN.stop]][::-1].tolist()))
         rows += zip([user.as_py()] * _ITEMS, names(recent[:_ITEMS]), names(listed.tolist()), strict=True)

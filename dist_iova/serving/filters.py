@@ -9,6 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from dist_iova.errors import InputError
+from dist_iova.ingest.spellings import as_known
 from dist_iova.models.base import Model
 from dist_iova.runs.folder import RunFolder
 from dist_iova.serving.histories import Histories, rows_of, union
@@ -63,7 +64,7 @@ class Filters(NamedTuple):
             lists = {spelt(user): list(ids) if is_collection(ids) else ids for user, ids in pairs.items()}
             excluded, named = Histories.of_lists(items, lists), chain(*lists.values())
         else:
-            excluded, named = _read_pairs(run, items, pairs)
+            excluded, named = _read_pairs(run, items, users, pairs)
         unknown = items.match(named, "The exclusion list", needed=False).unknown
         unknown += IdIndex(users, "user").match(excluded.ids, "The exclusion list", needed=False).unknown
         return self._replace(excluded=excluded, unknown_excluded=unknown) if len(excluded.ids) else self
@@ -84,7 +85,7 @@ class Filters(NamedTuple):
             )
 
 
-def _read_pairs(run: RunFolder, items: IdIndex, source: Any) -> tuple[Histories, Any]:
+def _read_pairs(run: RunFolder, items: IdIndex, users: pa.Array, source: Any) -> tuple[Histories, Any]:
     """Returns every pair of a log, whatever its rating, and the item ids that it names. It may have no rows."""
     from dist_iova.ingest.columns import ColumnChooser, LogOptions
     from dist_iova.ingest.events import read_events
@@ -96,8 +97,9 @@ def _read_pairs(run: RunFolder, items: IdIndex, source: Any) -> tuple[Histories,
             batches = [np.stack([batch.user, batch.item]) for batch in events.batches()]
     except NoEventsError:
         return Histories.of_lists(items, {}), []
-    users, indices = np.concatenate([np.zeros((2, 0), np.int32), *batches], 1)
-    lengths = np.bincount(users, minlength=len(events.user_ids))
-    pairs = Matrix.of_events(Matrix.from_lengths(lengths[:, None], indices, len(events.item_ids)))
-    matrix = pairs.renumbered(positions(events.item_ids, items.ids), len(items.ids))
-    return Histories(events.user_ids, matrix, matrix.items), events.item_ids
+    user_ids, item_ids = as_known(events.user_ids, users), as_known(events.item_ids, items.ids)
+    owners, indices = np.concatenate([np.zeros((2, 0), np.int32), *batches], 1)
+    lengths = np.bincount(owners, minlength=len(user_ids))
+    pairs = Matrix.of_events(Matrix.from_lengths(lengths[:, None], indices, len(item_ids)))
+    matrix = pairs.renumbered(positions(item_ids, items.ids), len(items.ids))
+    return Histories(user_ids, matrix, matrix.items), item_ids

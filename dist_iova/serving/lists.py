@@ -21,7 +21,7 @@ from dist_iova.parallel.memory import least_capacity
 from dist_iova.runs.folder import RunFolder
 from dist_iova.serving.filters import Filters
 from dist_iova.serving.histories import Histories, union
-from dist_iova.serving.output import as_table, details_for, spelt_for, write_tables
+from dist_iova.serving.output import as_table, details_for, spelt_for, with_progress, write_tables
 from dist_iova.serving.reasons import REASONS, require_explains, strongest_items
 from dist_iova.storage.files import Location
 from dist_iova.store.folder import Store
@@ -226,9 +226,12 @@ def write_lists(
     histories, counts = Histories.of_store(run, store), Counter[str]()
     (user_ids, item_ids), escaped = spelt_for(out, histories.ids, run.item_ids)
     found = make_lists(model, Popular(run), histories, filters, k, group, counts, explain)
-    shown = details_for(out, details)
-    tables = (lists.table(user_ids, item_ids, shown) for lists in found)
-    rows = write_tables(out, tables, overwrite) if group.is_leader else sum(map(len, tables))
+    if group.is_leader:
+        shown = details_for(out, details)
+        with with_progress(found, lambda lists: len(lists.users) / len(user_ids)) as found:
+            rows = write_tables(out, (lists.table(user_ids, item_ids, shown) for lists in found), overwrite)
+    else:
+        rows = len(list(found))
     unknown = {"unknown_allowed_ids": filters.unknown_allowed, "unknown_denied_ids": filters.unknown_denied}
     unknown["unknown_excluded_ids"] = filters.unknown_excluded
     return group.run_on_leader(lambda: {**counts, **unknown, "escaped_ids": escaped, "rows": rows})

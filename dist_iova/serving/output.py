@@ -1,8 +1,8 @@
 """Rankings as rows, such as `user, item, rank, score`, and their files."""
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain
 
 import numpy as np
@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from dist_iova.errors import InputError
+from dist_iova.progress import showing
 from dist_iova.storage.files import Address, Location, locate, staged
 from dist_iova.storage.output import reserve_output
 
@@ -76,6 +77,21 @@ def _as_spreadsheet_text(ids: pa.Array) -> tuple[pa.Array, int]:
 
 def _is_csv(out: Location | None) -> bool:
     return out is None or out.suffix.lower() == ".csv"
+
+
+@contextmanager
+def with_progress[T](blocks: Iterable[T], share: Callable[[T], float]) -> Iterator[Iterator[T]]:
+    """Shows how far the ranking has come. `share` gives a block's part of the whole."""
+    done = 0.0
+
+    def counted() -> Iterator[T]:
+        nonlocal done
+        for block in blocks:
+            done += share(block)
+            yield block
+
+    with showing("Ranking", lambda: done):
+        yield counted()
 
 
 def write_tables(out: Location | None, tables: Iterable[pa.Table], overwrite: bool = True) -> int:

@@ -8,11 +8,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import scipy.sparse as sp
+import torch
 
 import dist_iova
 from dist_iova.preparing.synthetic import timed_log
 from dist_iova.serving import reasons
+from dist_iova.serving.histories import short_histories
 from dist_iova.serving.lists import load_for_ranking, write_lists
+from dist_iova.serving.terms import UserTerms
 from helpers import ALONE, ROOT, on_ranks, shares_outdone
 
 SMALL = {"train.epochs": 3, "train.device": "cpu", "model.latent": 12, "model.neighbours": 16}
@@ -96,6 +99,19 @@ def test_similar_items_are_the_list_of_a_history_with_that_item_alone(run):
     loaded = dist_iova.load(run)
     found, wanted = loaded.similar([4, 9], 8, deny=[14, 19]), loaded.recommend({4: [4], 9: [9]}, 8, deny=[14, 19])
     assert found.columns == wanted.columns[:4]
+
+
+def test_a_one_item_history_gets_no_taste_in_trends_beyond_those_of_real_users(runs):
+    loaded = dist_iova.load(runs["next-period"], device="cpu")
+    model = loaded.model
+    (histories,) = loaded.look_up(range(USERS)).batches(model, [np.arange(USERS)])
+    alone, bounds = short_histories(torch.arange(model.catalogue.items)), model.temporal.blend.taste_bounds
+    kept, (least, most) = UserTerms.of(model, alone).blend.tastes[:, 1:], bounds.clone()
+    bounds.copy_(torch.tensor([[-torch.inf], [torch.inf]]))
+    free, real = (UserTerms.of(model, rows).blend.tastes[:, 1:] for rows in (alone, histories))
+    assert kept.equal(free.clamp(least, most))
+    assert not kept.equal(free)
+    assert (most - least < 6 * real.std(0)).all()
 
 
 def test_the_dense_and_the_sparse_products_make_up_the_score(run, tmp_path):

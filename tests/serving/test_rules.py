@@ -291,3 +291,10 @@ def test_an_exports_manifest_has_the_checksum_of_every_file(run, tmp_path):
     dist_iova.export(run, tmp_path / "export", only=["items", "users"])
     listed = json.loads((tmp_path / "export/export.json").read_text())["sha256"]
     assert listed == {name: sha256(tmp_path / "export" / name) for name in ("items.parquet", "users.parquet")}
+
+
+def test_excluded_pairs_may_be_written_as_a_data_frame_writes_numbers(run, tmp_path):
+    loaded = dist_iova.load(run)
+    first, second = loaded.recommend(users=[7], k=2)["item"].to_pylist()
+    (tmp_path / "pairs.csv").write_text(f"user,item\n7.0,{first}.0\n")
+    assert loaded.recommend(users=[7], k=1, exclude=tmp_path / "pairs.csv")["item"].to_pylist() == [second]

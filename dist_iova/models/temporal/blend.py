@@ -63,11 +63,14 @@ class UserWeights(NamedTuple):
 class Blend(nn.Module):
     """Each layer corrects a first guess, towards which it is regularised."""
 
+    taste_bounds: Tensor  # what is usual in the fit: a one-item history would else get tastes far beyond any user's
+
     def __init__(self) -> None:
         super().__init__()
         self.user = _Layer(USER_FEATURES, LINKS + 2 + _TASTES)
         self.item = _Layer(ITEM_FEATURES, 1 + _TASTES, bias=False)  # which would change no list
         self.own = _Layer(PAIR_FEATURES + USER_FEATURES + ITEM_FEATURES + 2, 1, _HIDDEN)
+        self.register_buffer("taste_bounds", torch.tensor([[-_UNBOUNDED], [_UNBOUNDED]]).repeat(1, _TASTES))
         self.requires_grad_(False)
 
     def break_symmetry(self, generator: torch.Generator) -> None:
@@ -76,7 +79,7 @@ class Blend(nn.Module):
 
     def of_users(self, features: Tensor) -> UserWeights:
         links, linked, autoencoder, tastes = self.user(features).split([LINKS, 1, 1, _TASTES], 1)
-        tastes = torch.cat([torch.ones_like(linked), tastes], 1)
+        tastes = torch.cat([torch.ones_like(linked), tastes.clamp(self.taste_bounds[0], self.taste_bounds[1])], 1)
         return UserWeights(10 * links.clamp(max=20).exp(), 0.5 + 0.3 * linked, 0.3 + 0.3 * autoencoder, tastes)
 
     def of_items(self, features: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ _BETAS = 0.9, 0.999  # of Adam
 _PENALTY = 0.7  # on the squared weights, against a loss that is summed over users
 _RIVALS = 48  # the best of the items drawn, among which a chosen one is ranked
 _HALF_GAIN = 16  # the rank at which a chosen item counts half
+_USUAL_TASTES = 0.02, 0.98  # quantiles
 
 
 class Examples(NamedTuple):
@@ -159,7 +160,9 @@ def fit_blend(batches: Iterable[Examples], item_features: Tensor, generator: tor
         rule = Rule(torch.tensor([rate, *(beta ** (step + 1) for beta in _BETAS)]), *_BETAS, weight_decay=0)
         for slot, gradient in zip(slots, torch.autograd.grad(loss, parameters), strict=True):
             PlainOps().step(slot, slice(None), gradient, rule)
-    return blend.requires_grad_(False)
+    tastes = blend.requires_grad_(False).of_users(examples.user_features).tastes[:, 1:]
+    blend.taste_bounds.copy_(tastes.quantile(torch.tensor(_USUAL_TASTES), 0))
+    return blend
 
 
 def _scores(blend: Blend, batch: Examples, item_features: Tensor) -> tuple[Tensor, Tensor]:
