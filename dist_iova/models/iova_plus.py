@@ -8,6 +8,7 @@ On a next-period split that mixture only shows how training goes, and the lists 
 """
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
@@ -19,7 +20,7 @@ from dist_iova.models.abilities import TrainingRows, TunedSetting
 from dist_iova.models.iova import Iova, IovaSettings
 from dist_iova.models.layers import Residual
 from dist_iova.models.neighbourhood.knn import TIE_BREAK
-from dist_iova.models.neighbourhood.regression import EASE_SHARES, Regression, RegressionSettings
+from dist_iova.models.neighbourhood.regression import EASE_SHARES, Regression, RegressionSettings, by_history_length
 from dist_iova.models.search_space import Space, log_uniform
 from dist_iova.models.temporal.blend import Blend, Temporal
 from dist_iova.models.temporal.fitting import Sources, draw_examples, fit_blend
@@ -31,7 +32,6 @@ from dist_iova.ops.layers import Catalogue, Ranker
 from dist_iova.store.rows import Rows
 
 _SHARES = 0.03, *(tenths / 10 for tenths in range(1, 10))
-_LONG_HISTORY = 50  # events a user
 _FEW_USERS = 800
 _SAMPLED_FROM = 1 << 15  # items
 _MANY_USERS = 1 << 14
@@ -57,41 +57,37 @@ class IovaPlusSettings(RegressionSettings, IovaSettings):
     share: Annotated[float, Field(ge=0, le=1)] | Auto = "auto"  # of that term
 
     def resolved(self, data: Statistics) -> Self:
-        """Take what validated best for short histories, or for long ones."""
-        long = _has_long_histories(data)
-        rate = 2e-3 if long else min(max(2 / data.training_users**0.5, 2e-3), 8e-3)
-        large = _is_large_and_sparse(data)
+        """Take what validated best for short histories, what did for long ones, or values between them."""
+        between, large = partial(by_history_length, data), _is_large(data)
+        short_rate = min(max(2 / data.training_users**0.5, 2e-3), 8e-3) * (2.5 if large else 1)
         own = self.filled(
             autoencoder_steps=4,
             discriminator_steps=1,
-            depth=3 if long and not self.encoder_layers else 0,
-            dropout=0.6 if long else 0.3 if large else 0.5,
-            beta=0.5 if long else 0.6,
-            averaged_epochs=6 if long else 3,
-            power=1.0 if long else 0.5,
+            depth=0 if self.encoder_layers else int(between(0, 3)),
+            dropout=between(0.3 if large else 0.5, 0.6),
+            beta=between(0.6, 0.5),
+            averaged_epochs=round(between(3, 6)),
+            power=between(0.5, 1),
             **self.regression_defaults(data),
         )
-        return own.model_copy(update={"optimizer": self.optimizer.filled(learning_rate=2.5 * rate if large else rate)})
+        return own.model_copy(update={"optimizer": self.optimizer.filled(learning_rate=between(short_rate, 2e-3))})
 
     def first_share(self, data: Statistics) -> float:
         """Return the share from which validation starts."""
-        return float(self.filled(share=0.5 if _has_long_histories(data) else 0.3).share)
+        return float(self.filled(share=round(by_history_length(data, 0.3, 0.5), 1)).share)
 
     def training_defaults(self, data: Statistics) -> TrainingDefaults:
-        if _is_large_and_sparse(data):
+        batches = round(by_history_length(data, 64, 32))
+        if _is_large(data) and by_history_length(data, 0, 1) < 0.5:
             return TrainingDefaults(patience=4, validated_scores=1 << 27, head="sampled")
         head: Literal["exact", "sampled"] = "sampled" if data.items >= _SAMPLED_FROM else "exact"
         patience = 20 if data.training_users < _FEW_USERS else None
-        return TrainingDefaults(patience=patience, batches=32 if _has_long_histories(data) else 64, head=head)
+        return TrainingDefaults(patience=patience, batches=batches, head=head)
 
 
-def _has_long_histories(data: Statistics) -> bool:
-    return data.events >= _LONG_HISTORY * data.training_users
-
-
-def _is_large_and_sparse(data: Statistics) -> bool:
-    """Most items are then rare, and larger steps with less dropout reach the same score in half the epochs."""
-    return data.items >= _SAMPLED_FROM and data.training_users >= _MANY_USERS and not _has_long_histories(data)
+def _is_large(data: Statistics) -> bool:
+    """Short histories then leave most items rare, and larger steps with less dropout take half the epochs."""
+    return data.items >= _SAMPLED_FROM and data.training_users >= _MANY_USERS
 
 
 class IovaPlus(Iova):

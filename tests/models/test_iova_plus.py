@@ -4,6 +4,7 @@ import torch
 
 import dist_iova
 from dist_iova import models
+from dist_iova.config import Statistics
 from dist_iova.models.neighbourhood import sparse_ease
 from dist_iova.ops import item_item
 from dist_iova.ops.constraints import Constraints
@@ -114,6 +115,16 @@ def test_it_is_the_default_and_sets_itself_from_the_length_of_histories(store, t
     long = trainer_for(PLUS, dist_iova.prepare(planted_tastes(60, 900, 30_000), tmp_path)).config.model
     assert (short.name, short.depth, short.power) == ("iova-plus", 0, 0.5)
     assert (long.depth, long.power) == (3, 1)
+
+
+def test_one_more_event_for_each_user_changes_no_setting_much():
+    def settings(length):
+        found = models.configure({}).model.resolved(Statistics(5000, 5000, 3000, 5000 * length))
+        names = "dropout", "beta", "power", "neighbours", "penalty"
+        return [found.optimizer.learning_rate, *(getattr(found, name) for name in names)]
+
+    for length in range(20, 80):
+        assert settings(length + 1) == pytest.approx(settings(length), rel=0.13)
 
 
 def test_a_score_is_the_mixture_of_the_two_parts(store):

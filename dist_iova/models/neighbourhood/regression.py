@@ -5,6 +5,7 @@ Their mean is usually better than either.
 """
 
 import math
+from functools import partial
 from typing import Annotated, Any
 
 import torch
@@ -22,6 +23,12 @@ _SHORT_HISTORY = 32  # events a user; twice as many are a long one
 _EASE_WEIGHTS = 1 << 22  # in all
 
 
+def by_history_length(data: Statistics, short: float, long: float) -> float:
+    """Return a setting that moves smoothly from its value for short histories to that for long ones."""
+    part = min(max(math.log2(data.events / data.training_users / _SHORT_HISTORY), 0), 1)
+    return (1 - part) * short + part * long
+
+
 class RegressionSettings(ModelSettings):
     neighbours: PositiveInt | Auto = "auto"
     penalty: PositiveFloat | Auto = "auto"
@@ -31,16 +38,16 @@ class RegressionSettings(ModelSettings):
     ease_share: Annotated[float, Field(ge=0, le=1)] | Auto = "auto"  # in the mean of the two regressions
 
     def regression_defaults(self, data: Statistics) -> dict[str, float]:
-        """Return the values for `auto`. They move smoothly from those for short histories to those for long ones."""
-        long = min(max(math.log2(data.events / data.training_users / _SHORT_HISTORY), 0), 1)
+        """Return the values for `auto`."""
+        between = partial(by_history_length, data)
         # Each GRAM_VALUES_AT_ONCE of items × neighbours² costs a pass over all pairs of events: one, rising to four.
-        affordable = max((4**long * GRAM_VALUES_AT_ONCE / data.items) ** 0.5, 32)
+        affordable = max((4 ** between(0, 1) * GRAM_VALUES_AT_ONCE / data.items) ** 0.5, 32)
         # A run of release 0.2 has these three settings, and no EASE.
         without_ease = "auto" not in (self.neighbours, self.penalty, self.penalty_power) and self.ease_share == "auto"
         return {
-            "neighbours": 8 * int(min(64 * 4**long, affordable) / 8),
-            "penalty": (9 - 5 * long) * (data.events / data.items) ** 0.5,
-            "penalty_power": long / 2,
+            "neighbours": 8 * int(min(2 ** between(6, 8), affordable) / 8),
+            "penalty": between(9, 4) * (data.events / data.items) ** 0.5,
+            "penalty_power": between(0, 0.5),
             "ease_weights": 0 if without_ease else min(_EASE_WEIGHTS // min(data.items, MOST_ITEMS), 512),
         }
 
