@@ -1,6 +1,6 @@
 """Times `dist-iova serve` on loopback, with the default model on a synthetic catalogue.
 
-python benchmarks/serve.py [--items 30000] [--requests 100000] [--run RUN]
+python benchmarks/serve.py [--items 30000] [--requests 100000] [--times] [--run RUN]
 """
 
 import argparse
@@ -26,11 +26,12 @@ from dist_iova.runs.folder import RunFolder
 USERS, HISTORY, CONNECTIONS, ALONE, MOST_SECONDS = 5_000, 20, 32, 2_000, 300
 
 
-def train(folder: Path, items: int) -> Path:
+def train(folder: Path, items: int, times: bool) -> Path:
     """Every item has a user. One epoch is enough, because a request's time does not depend on the weights."""
     rng, events = np.random.default_rng(0), max(USERS * HISTORY, 2 * items)
     log = pa.table({"user": rng.integers(USERS, size=events), "item": np.arange(events) % items})
-    store = dist_iova.prepare(log, folder / "data", split="none")
+    log = log.append_column("time", pa.array(1_700_000_000 + 60 * np.arange(events))) if times else log
+    store = dist_iova.prepare(log, folder / "data", split="next-period" if times else "none")
     dist_iova.train(store, folder / "run", settings={"train.epochs": 1}, refit=False, quiet=True)
     return folder / "run"
 
@@ -83,10 +84,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--items", type=int, default=30_000)
     parser.add_argument("--requests", type=int, default=100_000)
+    parser.add_argument("--times", action="store_true", help="train on a log with times, which adds the blend")
     parser.add_argument("--run", type=Path, help="a run of your own, in place of the synthetic one")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        run = given.run or train(Path(scratch), given.items)
+        run = given.run or train(Path(scratch), given.items, given.times)
         folder, rng, alone = RunFolder.open(run).served, np.random.default_rng(0), min(ALONE, given.requests)
         items = folder.item_ids.to_pylist()
         users = [json.dumps({"user": user}).encode() for user in folder.user_ids[:USERS].to_pylist()]
