@@ -1,4 +1,4 @@
-"""Runs the manual's commands and Python. Those that need a cluster or a download are only parsed."""
+"""Runs the manual's commands and Python. Those that need a cluster, a download or a nightly root are only parsed."""
 
 import re
 import runpy
@@ -12,12 +12,12 @@ import typer.main
 
 import dist_iova
 from dist_iova.cli import app
-from dist_iova.preparing.synthetic import planted_tastes
+from dist_iova.preparing.synthetic import planted_tastes, timed_log
 from helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 OWN_TESTS = "tutorial.md", "vector-index.md"  # see test_tutorial.py and serving/test_reasons.py
-NEEDS_MORE = re.compile(r"--workers \d|fetch|compare |s3://|\b(DATA|RUN)\b")
+NEEDS_MORE = re.compile(r"--workers \d|fetch|compare |nightly|s3://|\b(DATA|RUN)\b")
 
 
 def blocks(page):
@@ -32,6 +32,7 @@ def desk(tmp_path_factory):
     frame = pd.DataFrame({"customer": entries.row, "sku": item, "rating": 3 + entries.row % 3})
     for name in ("ratings.csv", "today.csv"):
         frame.to_csv(folder / name, index=False)
+    timed_log(60, 40, 3000).to_pandas().to_csv(folder / "sales.csv", index=False)
     texts = {"in-stock.txt": "1193\n661\n", "recalled.csv": "sku\n914\n", "my.yaml": "train: {epochs: 1}"}
     for name, text in texts.items():
         (folder / name).write_text(text)

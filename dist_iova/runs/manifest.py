@@ -31,6 +31,7 @@ class Lineage(Record):
 
     refit: bool = False  # whether a refit follows it
     refit_of: int | None = None  # in a refit, the best epoch of the run that holds it
+    refit_after: int | None = None  # and how many epochs that run had taken
     warm_start: WarmStart | None = None
     unchecked_start: bool | None = None  # whether it began from weights whose training events are not known
 

@@ -337,7 +337,8 @@ for run in map(RunFolder.open, sys.argv[1:]):
     matrix, model = run.training_store().matrix, run.load_model(alone)
     users = np.flatnonzero(matrix.lengths(VALIDATION))
     loader = BatchLoader(matrix, alone.device, ratings=model.reads_ratings)
-    print(json.dumps(tally_lists(model, loader, users, VALIDATION, alone).means(len(users), alone)))
+    tally = tally_lists(model, loader, users, VALIDATION, alone, repeats=model.validates_with_repeats)
+    print(json.dumps(tally.means(len(users), alone)))
 """
     printed = isolated(sys.executable, "-c", script, *(run.path for run in runs.values())).stdout.splitlines()
     for run, line in zip(runs.values(), printed, strict=True):

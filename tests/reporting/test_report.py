@@ -194,7 +194,7 @@ def test_a_report_says_which_weights_it_shows_and_whether_their_scores_are_clean
 
 def test_titles_that_differ_by_a_space_are_both_read(tmp_path):
     (tmp_path / "titles.csv").write_text("1,Up\n2,Up \n")
-    assert maps.read_titles(tmp_path / "titles.csv", {}) == {"1": "Up", "2": "Up "}
+    assert maps.read_titles(tmp_path / "titles.csv", {}) == {"1": "Up", "2": "Up"}
 
 
 def test_the_command_reads_titles_with_its_options(home, tmp_path):

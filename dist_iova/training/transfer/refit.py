@@ -25,9 +25,11 @@ def plan_refit(run: RunFolder, store: Store) -> tuple[dict[str, Any], Origin] | 
     if (whole.train, whole.times) == (seen.train, seen.times):
         return None
     # Earlier runs are never checked against the test events of the refit's view.
-    lineage = Lineage(refit_of=run.best_epoch, unchecked_start=run.data.warm_start is not None)
+    unchecked = run.data.warm_start is not None
+    lineage = Lineage(refit_of=run.best_epoch, refit_after=len(run.metrics()), unchecked_start=unchecked)
     settings, begun = refit_settings(run), RunFolder.checkpointed_at(run.path / REFIT)
-    if begun and begun.lineage == lineage:
-        return settings | {"train.epochs": begun.config.train.epochs}, Origin(lineage)
+    # A refit of release 0.2 has no `refit_after`.
+    if begun and begun.lineage in (lineage, lineage.model_copy(update={"refit_after": None})):
+        return settings | {"train.epochs": begun.config.train.epochs}, Origin(begun.lineage)
     remove(run.path / REFIT)
     return settings, Origin(lineage, run)
