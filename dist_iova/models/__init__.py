@@ -23,6 +23,7 @@ from dist_iova.models.factorisation.wmf import Wmf
 from dist_iova.models.iova import VARIANTS, Iova
 from dist_iova.models.iova_plus import IovaPlus
 from dist_iova.models.neighbourhood.ease import Ease
+from dist_iova.models.neighbourhood.item_ridge import ItemRidge
 from dist_iova.models.neighbourhood.knn import ItemKnn, UserKnn
 from dist_iova.models.neighbourhood.pop import Pop
 from dist_iova.models.search_space import Space
@@ -50,6 +51,7 @@ MODELS: dict[str, type[Model]] = {
     "item-knn": ItemKnn,
     "user-knn": UserKnn,
     "ease": Ease,
+    "item-ridge": ItemRidge,
 }
 DEFAULT_MODEL = "iova-plus"
 

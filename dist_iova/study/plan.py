@@ -18,7 +18,7 @@ from dist_iova.study.folder import StoredExperiment
 from dist_iova.study.tuning import Search
 from dist_iova.typed_yaml import checked
 
-NO_RANDOMNESS = "pop", "item-knn", "user-knn", "ease"
+NO_RANDOMNESS = "pop", "item-knn", "user-knn", "ease", "item-ridge"
 _OF_THE_MACHINE = {"device", "kernels", "stream", "cuda_graphs"}
 
 Name = Annotated[str, Field(pattern=r"^\w[\w.-]{0,79}$")]

@@ -42,13 +42,14 @@ from helpers import (
 USERS, ITEMS, TASTES = 301, 140, 5
 NARROW = {
     "iova-plus": {"model.neighbours": 24},
+    "item-ridge": {"model.neighbours": 24},
     "recvae": {"model.width": 48, "model.latent": 16},
     "macridvae": {"model.latent": 16, "model.concepts": 3},
 }
 
 NOT_PERSONAL = "pop", "recent-pop", "buy-again"  # in what is new to a user
 WITHOUT_COLD_USERS = "bpr", "neumf"
-WITHOUT_VECTORS = "macridvae", "neumf", *NOT_PERSONAL, "item-knn", "user-knn", "ease"
+WITHOUT_VECTORS = "macridvae", "neumf", *NOT_PERSONAL, "item-knn", "user-knn", "ease", "item-ridge"
 WITHOUT_ONNX = *WITHOUT_COLD_USERS, "macridvae", "mf", "user-knn"
 BEYOND_VECTORS = ("iova-plus",)
 ALLOW, DENY = range(1, ITEMS, 3), range(0, ITEMS, 7)  # both reach into every worker's slice
@@ -223,7 +224,7 @@ def test_similar_items_and_users_are_the_nearest_or_are_clearly_refused(name, ta
     loaded = dist_iova.load(runs[name])
     assert vectors.has_vectors(runs[name]) == (name not in WITHOUT_VECTORS)
     if name in WITHOUT_VECTORS:
-        for users in (True,) if name in ("ease", "item-knn") else (True, False):
+        for users in (True,) if name in ("ease", "item-knn", "item-ridge") else (True, False):
             with pytest.raises(dist_iova.InputError, match=f"{name} has n.* vector"):
                 loaded.similar(users=users)
         return
@@ -253,11 +254,14 @@ def test_the_item_named_as_a_reason_is_among_those_whose_removal_costs_most(name
         assert np.mean(shares_outdone(loaded, histories)) > 0.7  # by chance it would be 0.5
 
 
-@pytest.mark.parametrize("name", ["ease", "item-knn"])
+@pytest.mark.parametrize("name", ["ease", "item-knn", "item-ridge"])
 def test_similar_items_follow_the_weights_between_items(name, runs):
     weights = weights_of(runs[name])
     if name == "ease":
         table = weights["weight.values"][:, :ITEMS]
+    elif name == "item-ridge":
+        source, target, values = dist_iova.load(runs[name]).model.item_item.by_source.valued_entries()
+        table = torch.zeros(ITEMS, ITEMS).index_put_((source, target), values)
     else:
         table = torch.zeros(ITEMS, ITEMS).scatter_add(1, weights["neighbours"].long(), weights["similarities"])
     assert_best_of(dist_iova.load(runs[name]).similar(k=1000), np.where(table > 0, table, np.nan), 1000)
