@@ -75,6 +75,7 @@ class SparseEase(nn.Module):
 
     def mixed_with(self, other: Rows, share: float) -> Rows:
         """Return the weighted mean with another layer. Both are by source, with their weights on the items held."""
+        assert other.values is not None
         held, shape = self.catalogue.held, (self.catalogue.items,) * 2
         items, targets, weights = (tensor.cpu().numpy() for tensor in (self.items, self.targets, self.weights))
         covered = np.zeros(shape[0], np.int32)
