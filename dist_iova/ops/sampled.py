@@ -66,6 +66,7 @@ class Sampler:
     ) -> None:
         self._owners, self._held = owners, owners.slice_of(len(counts))
         self._learns = counts >= least_count if least_count else None
+        self._learning = int((counts[self._held.start : self._held.stop] >= least_count).sum())  # of the items held
         counts, by_popularity = counts.sort(descending=True, stable=True)
         mass = (counts[counts >= least_count] + 1).double().pow(POPULARITY_POWER).cumsum(0).tolist()
         starts = counts.new_tensor(_strata(mass, min(negatives, len(mass))))
@@ -106,7 +107,7 @@ class Sampler:
             items >= 0
         )
         is_first[: len(negatives)] = True
-        touched = _selected(items, is_first, capacity and min(len(items), len(negatives) + len(self._held)))
+        touched = _selected(items, is_first, capacity and min(len(items), len(negatives) + self._learning))
         self._places[touched] = order[: len(touched)]
 
         size, mine = share.stop - share.start, (item >= 0) & (row >= share.start) & (row < share.stop)

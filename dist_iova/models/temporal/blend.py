@@ -100,17 +100,23 @@ class Temporal(nn.Module):
 
     def __init__(self, catalogue: Catalogue) -> None:
         super().__init__()
-        self.catalogue, self.trends, self.follows, self.blend = (
-            catalogue,
-            Trends(catalogue),
-            Follows(catalogue),
-            Blend(),
-        )
+        self.catalogue, self.trends, self.follows = catalogue, Trends(catalogue), Follows(catalogue)
+        self.blend = Blend()
+        self._kept: tuple[list[int], Tensor] | None = None
 
     def fit(self, events: Rows, split: Callable[..., Tensor]) -> None:
         """Count all but the blend from the training events."""
         self.trends.fit(events)
         self.follows.fit(events, split)
+
+    def _item_terms(self) -> Tensor:
+        """Return `Blend.of_items` for the items held, a row a term. It is kept, or it would be a third of a request."""
+        held, features, layer = self.catalogue.held, self.trends.features, self.blend.item
+        versions = [tensor._version for tensor in (features, *layer.parameters(), *layer.buffers())]
+        if self._kept is None or self._kept[0] != versions:
+            terms = self.blend.of_items(features[held.start : held.stop])
+            self._kept = versions, nn.functional.pad(terms, (0, 0, 0, aligned(len(held)) - len(held))).T.contiguous()
+        return self._kept[1]
 
     def scorer(
         self, events: Rows, hidden: Tensor, head: Head, item_item: ItemItem, with_own: bool
@@ -121,8 +127,7 @@ class Temporal(nn.Module):
         """
         held, ops, blend = self.catalogue.held, self.catalogue.ops, self.blend
         width, layers = aligned(len(held)), (item_item.by_source, self.follows.by_source)
-        of_items = blend.of_items(self.trends.features[held.start : held.stop])
-        of_items = nn.functional.pad(of_items, (0, 0, 0, width - len(held))).T.contiguous()
+        of_items = self._item_terms()
 
         def scores(rows: slice) -> Tensor:
             # The head's bias is left out: the trends know better how much an item is wanted now.
