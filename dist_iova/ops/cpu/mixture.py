@@ -19,7 +19,7 @@ def _sigmoid(logit: f32) -> f32:
 
 @helper
 def _dense_term(logits: Array, bias: Array, power: f32, share: f32) -> None:
-    # The two usual powers have loops of their own, because a call to pow does not vectorise.
+    # A call to pow does not vectorise, and the two usual powers need no logarithm.
     if power == 1:
         for column in range(len(bias)):
             logits[column] = share * _sigmoid(logits[column] + bias[column])
@@ -28,7 +28,9 @@ def _dense_term(logits: Array, bias: Array, power: f32, share: f32) -> None:
             logits[column] = share * np.sqrt(_sigmoid(logits[column] + bias[column]))
     else:
         for column in range(len(bias)):
-            logits[column] = share * _sigmoid(logits[column] + bias[column]) ** power
+            logit = logits[column] + bias[column]
+            log_sigmoid = min(logit, f32(0)) - _log1p_positive(exp_negative(-abs(logit)))
+            logits[column] = share * exp_negative(power * log_sigmoid)
 
 
 @kernel
