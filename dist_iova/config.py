@@ -66,6 +66,7 @@ class TrainingDefaults(NamedTuple):
     batch_size: int | None = None
     batches: int = 32  # in an epoch, which the usual batch size aims at
     validated_scores: int = 1 << 30  # users × items, which the usual validation sample aims at
+    validate_every: int = 1
     metric: str = "ndcg@10"
     head: Literal["exact", "sampled"] = "exact"
 
@@ -87,6 +88,7 @@ class TrainSettings(Section):
     patience: PositiveInt | Auto = "auto"
     metric: Annotated[str, Field(pattern=_METRIC)] = "auto"
     validation_users: PositiveInt | Auto = "auto"
+    validate_every: PositiveInt | Auto = "auto"
     seed: Seed = 0
     device: Device = "auto"
     precision: Literal["auto", "fp32", "bf16"] = "auto"

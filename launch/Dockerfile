@@ -1,5 +1,5 @@
 # The image of rayjob.yaml and cluster.yaml. From the checkout's root:
-#   docker build -f launch/Dockerfile -t REGISTRY/dist-iova:0.2.0 .
+#   docker build -f launch/Dockerfile -t REGISTRY/dist-iova:0.3.0 .
 # Ray's image has what its autoscalers need. The CPU one is enough, because torch's wheels bring the CUDA libraries.
 ARG RAY_VERSION=2.61.0
 FROM rayproject/ray:${RAY_VERSION}-py314-cpu

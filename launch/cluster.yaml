@@ -14,7 +14,7 @@ auth:
   ssh_user: ubuntu
 
 docker:
-  image: REGISTRY/dist-iova:0.2.0
+  image: REGISTRY/dist-iova:0.3.0
   container_name: dist-iova
   run_options: ["--ulimit nofile=65536:65536", "--env AWS_DEFAULT_REGION=us-west-2"]
   worker_run_options: ["--gpus all"]

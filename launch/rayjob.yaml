@@ -25,7 +25,7 @@ spec:
         spec:
           containers:
             - name: head
-              image: &image REGISTRY/dist-iova:0.2.0
+              image: &image REGISTRY/dist-iova:0.3.0
               envFrom: &keys
                 - secretRef:
                     name: dist-iova

@@ -32,14 +32,15 @@ from dist_iova.ops.layers import Catalogue, Ranker
 from dist_iova.store.rows import Rows
 
 _SHARES = 0.03, *(tenths / 10 for tenths in range(1, 10))
-_FEW_USERS = 800
-_SAMPLED_FROM = 1 << 15  # items
-_MANY_USERS = 1 << 14
+_LARGE = 1 << 13  # users, and as many items
+_ALWAYS_SAMPLED = 1 << 15  # items
+_LARGEST_BATCH = 1 << 16
 _ROWS_AT_LEAST = 128  # of a product with the head, which would else wait on memory
 
 
 class _OptimizerSettings(OptimizerSettings):
     learning_rate: PositiveFloat | Auto = "auto"  # type: ignore[assignment]
+    betas: tuple[Fraction, Fraction] | Auto = "auto"  # type: ignore[assignment]
 
 
 class IovaPlusSettings(RegressionSettings, IovaSettings):
@@ -70,24 +71,34 @@ class IovaPlusSettings(RegressionSettings, IovaSettings):
             power=between(0.5, 1),
             **self.regression_defaults(data),
         )
-        return own.model_copy(update={"optimizer": self.optimizer.filled(learning_rate=between(short_rate, 2e-3))})
+        # A rare item's row is seldom updated, and with the usual betas its moments would be epochs old.
+        betas = (between(0.5, 0.9), between(0.99, 0.999)) if large else (0.9, 0.999)
+        optimizer = self.optimizer.filled(learning_rate=between(short_rate, 2e-3), betas=betas)
+        return own.model_copy(update={"optimizer": optimizer})
 
     def first_share(self, data: Statistics) -> float:
         """Return the share from which validation starts."""
         return float(self.filled(share=round(by_history_length(data, 0.3, 0.5), 1)).share)
 
     def training_defaults(self, data: Statistics) -> TrainingDefaults:
-        batches = round(by_history_length(data, 64, 32))
-        if _is_large(data) and by_history_length(data, 0, 1) < 0.5:
-            return TrainingDefaults(patience=4, validated_scores=1 << 27, head="sampled")
-        head: Literal["exact", "sampled"] = "sampled" if data.items >= _SAMPLED_FROM else "exact"
-        patience = 20 if data.training_users < _FEW_USERS else None
-        return TrainingDefaults(patience=patience, batches=batches, head=head)
+        between = partial(by_history_length, data)
+        sampled = data.items >= (between(1, 2) * _LARGE if _is_large(data) else _ALWAYS_SAMPLED)
+        usual = TrainingDefaults(patience=round(between(8, 10)), head="sampled" if sampled else "exact")
+        if not _is_large(data):
+            return usual._replace(batches=round(between(64, 32)))
+        # At least 64 steps an epoch, and beyond that a batch that several GPUs can share.
+        batch_size = min(1 << (data.training_users // 64).bit_length() - 1, _LARGEST_BATCH)
+        return usual._replace(
+            epochs=4 * round(between(3, 12)),
+            batch_size=batch_size if batch_size > 1024 else None,
+            validate_every=4,
+            validated_scores=1 << 27,
+        )
 
 
 def _is_large(data: Statistics) -> bool:
-    """Short histories then leave most items rare, and larger steps with less dropout take half the epochs."""
-    return data.items >= _SAMPLED_FROM and data.training_users >= _MANY_USERS
+    """Short histories then leave most items rare, and larger steps with less dropout take a third of the epochs."""
+    return min(data.items, data.training_users) >= _LARGE
 
 
 class IovaPlus(Iova):
@@ -143,12 +154,12 @@ class IovaPlus(Iova):
         if len(counts) <= self.settings.embedded_items:
             return 0
         least = int(counts.topk(self.settings.embedded_items + 1).values[-1])
-        least += least < counts.max()  # those that tie at the limit all go, unless none would be left
+        least += bool(least < counts.max())  # those that tie at the limit all go, unless none would be left
         held = self.catalogue.held
         for network in (self.autoencoder, self.averaged):
             for table in (network.bag.weight, network.head.weight):
                 table.values.index_fill_(0, (counts[held.start : held.stop] < least).nonzero()[:, 0], 0)
-        return int(least)
+        return least
 
     def solve_first(self, data: TrainingRows) -> None:
         if self.settings.share != "auto":  # a warm start has brought a share of its own

@@ -64,7 +64,8 @@ def convergence(groups: Mapping[str, LearningCurves], metric: str) -> Section | 
         keys = [f"validation/{metric}", *(key for key in first if key.endswith("/loss"))]
         if key := next((key for key in keys if key in first), None):
             by_epoch, y, of = _by_epoch(curves, key), key.replace("/", " "), f": {name}" if name else ""
-            by_second = {label: (list(accumulate(curves[label][0].seconds)), ys) for label, (_, ys) in by_epoch.items()}
+            ends = {label: list(accumulate(curves[label][0].seconds)) for label in by_epoch}
+            by_second = {label: ([ends[label][int(x) - 1] for x in xs], ys) for label, (xs, ys) in by_epoch.items()}
             section.charts += [
                 charts.curves(f"By epoch{of}", by_epoch, "epoch", y),
                 charts.curves(f"By second{of}", by_second, "seconds of training", y, log_x=True),

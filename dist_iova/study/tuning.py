@@ -137,7 +137,8 @@ class Tuner:
         deadline = started + self._seconds_left() if self.trials else math.inf
 
         def should_stop(epoch: EpochEnded) -> bool:
-            trial.scores.append(self._best([*trial.scores[-1:], epoch.record[f"validation/{self.metric}"]]))
+            latest = [epoch.record[key]] if (key := f"validation/{self.metric}") in epoch.record else []
+            trial.scores.append(self._best([*trial.scores[-1:], *latest]))
             asked.report(trial.scores[-1], len(trial.scores))
             return asked.should_prune() or time.monotonic() > deadline
 

@@ -15,7 +15,7 @@ from dist_iova.training.fitter import Fitter
 
 COPY_LIMIT_BYTES = 1 << 30  # larger best weights go straight to storage, rather than be held twice
 SAVING_SHARE = 0.04  # of the training time
-LEAST_SECONDS_APART = 15.0
+LEAST_SECONDS_APART = 60.0
 
 
 class Checkpointer:

@@ -122,8 +122,9 @@ class Trainer:
         self._drop_rare_items()
 
     def _drop_rare_items(self) -> int:
-        drops = isinstance(self.model, DropsRareItems) and self.config.train.head == "sampled"
-        return self.model.drop_rare_items(self._counts) if drops else 0
+        if isinstance(self.model, DropsRareItems) and self.config.train.head == "sampled":
+            return self.model.drop_rare_items(self._counts)
+        return 0
 
     @torch.no_grad()
     def fit_blend(self) -> dict[str, float]:
@@ -165,7 +166,8 @@ class Trainer:
         for record in self._loop():
             if record:
                 self._save_epoch(record, run, checkpointer)
-            first_or_last = record is not None and (now.epochs == 1 or self._is_done())
+            # The first epoch shows early that saving works, which a refit knows.
+            first_or_last = record is not None and ((now.epochs == 1 and not run.data.refit_of) or self._is_done())
             decision = self._sync.agree(first_or_last or checkpointer.due(), self.link.stop_signal())
             if decision.save:
                 with self.fitter.watch(SAVING):
@@ -185,15 +187,20 @@ class Trainer:
                 if record:
                     record["elapsed_seconds"] = now.elapsed_seconds
                     # Where validation does not choose, the latest weights are the best.
-                    chooses = f"validation/{self.config.train.metric}" in record and not self._blends
-                    score = self._merit(record) if chooses else now.epochs
-                    if not now.best_epoch or score > now.best_score:
-                        now.best_score, now.best_epoch = score, now.epochs
+                    if self._blends or not len(self.validation_users):
+                        now.best_score, now.best_epoch = now.epochs, now.epochs
+                    elif self._validates(now.epochs) and (not now.best_epoch or self._merit(record) > now.best_score):
+                        now.best_score, now.best_epoch = self._merit(record), now.epochs
                 yield record
 
     def _is_done(self) -> bool:
         train, now = self.config.train, self.state
-        return now.epochs >= int(train.epochs) or now.epochs - now.best_epoch >= int(train.patience)
+        stalled = self._validates(now.epochs) and now.epochs - now.best_epoch >= int(train.patience)
+        return stalled or now.epochs >= int(train.epochs)
+
+    def _validates(self, epoch: int) -> bool:
+        train = self.config.train
+        return epoch % int(train.validate_every) == 0 or epoch in (1, train.epochs)
 
     def epoch(self) -> Iterator[dict[str, float] | None]:
         """Finish the current epoch. Yields None wherever the workers may save or stop, and then the epoch's record."""
@@ -253,7 +260,7 @@ class Trainer:
         if self._blends and epoch == self.config.train.epochs and len(self._blend_users()):
             return self.fit_blend()
         score = partial(self._score, self.loader, after_round)
-        if not len(self.validation_users):
+        if not len(self.validation_users) or not self._validates(epoch):
             return {}
         settings = self.model.tuned_settings() if isinstance(self.model, TunesOnValidation) else []
         scores, chosen, before = score(), {}, [float(setting.value) for setting in settings]

@@ -159,14 +159,24 @@ def test_the_scoring_weights_are_a_moving_average_of_the_trained_ones(store):
 @pytest.mark.parametrize(
     ("users", "items", "events", "wanted"),
     [
-        (30_000, 41_000, 730_000, (1024, 4, 3273, 0.02, 4)),
-        (3_000, 41_000, 73_000, (64, 11, 20_000, 0.008, 4)),
-        (30_000, 41_000, 3_000_000, (1024, 17, 20_000, 0.002, 4)),
+        (30_000, 41_000, 730_000, (1024, 12, 4, 3273, 0.02)),
+        (3_000, 41_000, 73_000, (64, 1000, 1, 20_000, 0.008)),
+        (30_000, 41_000, 3_000_000, (1024, 48, 4, 3273, 0.002)),
+        (2_000_000, 1_000_000, 40_000_000, (16_384, 12, 4, 2000, 0.005)),
     ],
 )
-def test_only_large_sparse_data_gets_the_short_schedule(store, users, items, events, wanted):
+def test_large_data_gets_fewer_epochs_and_larger_batches(store, users, items, events, wanted):
     sizes = {"users": users, "training_users": users, "items": items, "train": events}
     config = resolve_for_data(models.configure({}), store.summary.model_copy(update=sizes))
     train, model = config.train, config.model
-    found = train.batch_size, train.patience, train.validation_users, model.optimizer.learning_rate
-    assert (*found, model.autoencoder_steps) == pytest.approx(wanted)
+    found = train.batch_size, train.epochs, train.validate_every, train.validation_users, model.optimizer.learning_rate
+    assert found == pytest.approx(wanted)
+
+
+def test_only_a_validated_epoch_is_the_best_or_ends_the_wait(store, tmp_path):
+    settings = PLUS | {"train.validate_every": 3, "train.patience": 1, "model.optimizer.learning_rate": 0.1}
+    run = dist_iova.train(store, tmp_path, settings=settings, refit=False, quiet=True)
+    scores = {each["epoch"]: each["validation/ndcg@10"] for each in run.metrics() if "validation/ndcg@10" in each}
+    assert list(scores) == [1, *range(3, len(run.metrics()) + 1, 3)]
+    assert run.best_epoch == max(scores, key=scores.get) == list(scores)[-2]
+    assert max(scores) == len(run.metrics())

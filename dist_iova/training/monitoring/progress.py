@@ -69,7 +69,7 @@ class ProgressDisplay:
                     line += f"  validation {metric} {score:.4f} (best: epoch {best_epoch})"
                     line += f"  {seconds:.1f} s, {self._validation_share:.0%} validating"
                 self._bar.update(self._task, stage="", completed=record["epoch"] * self._users)
-                self._expect(best_epoch, validated=score is not None)
+                self._expect(best_epoch, validated=score is not None or best_epoch < record["epoch"])
                 self._print(line)
 
     def _print(self, line: str) -> None:

@@ -32,12 +32,13 @@ def resolve_for_data(config: Config, summary: StoreSummary) -> Config:
     if isinstance(model, Solved) and (rounds := model.rounds(validated)):
         train = train.model_copy(update={"epochs": rounds if train.epochs == "auto" else min(train.epochs, rounds)})
     if fits_blend(config, summary):
-        train = train.filled(epochs=epochs_for(800, 20, 60))
+        train = train.filled(epochs=min(own.epochs or 60, epochs_for(800, 20, 60)))
         train = train.filled(patience=train.epochs)
     train = train.filled(
         epochs=own.epochs or (1000 if validated else epochs_for(800, 20, 60)),
         patience=own.patience or epochs_for(500, 5, 50),
         validation_users=min(max(own.validated_scores // data.items, _VALIDATED_USERS[0]), _VALIDATED_USERS[1]),
+        validate_every=own.validate_every,
         metric=own.metric,
         head=own.head,
     )
