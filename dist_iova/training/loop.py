@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from dist_iova import models
-from dist_iova.config import Config
+from dist_iova.config import CUTOFFS, Config
 from dist_iova.errors import DistIovaError, DivergedError
 from dist_iova.evaluation.metrics import signed
 from dist_iova.evaluation.ranking import tally_lists
@@ -271,7 +271,7 @@ class Trainer:
                 for step in (1, -1) if not epochs_since and (tunings - 1) % every == 0 else ():
                     while (place - first) * step >= 0 and place + step in range(len(values)):
                         value.fill_(values[place + step])
-                        if self._merit(tried := score()) <= self._merit(scores):
+                        if self._tuning_merit(tried := score()) <= self._tuning_merit(scores):
                             break
                         scores, place = tried, place + step
                 value.fill_(values[place])
@@ -296,6 +296,13 @@ class Trainer:
     def _merit(self, record: dict[str, float]) -> float:
         metric = self.config.train.metric
         return signed(metric, record[f"validation/{metric}"])
+
+    def _tuning_merit(self, scores: dict[str, float]) -> float:
+        """On a sample of the users, one cut-off has too few hits to choose by, so the longer ones count too."""
+        name, _, cutoff = self.config.train.metric.partition("@")
+        if not cutoff or len(self.validation_users) < int(self.config.train.validation_users):
+            return self._merit(scores)
+        return sum(scores[f"validation/{name}@{k}"] for k in CUTOFFS if k >= int(cutoff))
 
     def _costs(self, users: float, steps: int) -> dict[str, float]:
         watch, phases = self.fitter.watch, self.fitter.activities
