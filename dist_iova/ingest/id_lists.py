@@ -66,18 +66,16 @@ def _id_columns(role: str, column_name: str | None, names: list[str]) -> list[in
 
 
 def _is_table(text: Text, role: str, column_name: str | None, expected: set[str]) -> bool:
-    """Whether a line names the ids' column among others, or else every line has several cells and some are known."""
+    """Whether no line is a known id, and one names the ids' column or all have several cells, some of them known."""
+    unbroken = re.sub(r'"[^"]*"', lambda cell: cell[0].replace("\n", " "), "".join(text.lines))
+    if expected.intersection(line.strip('"') for line in unbroken.split("\n")):
+        return False
     lines = [line.rstrip("\n") for line in text.lines if line.strip()]
     rows = [[cell.strip('" ') for cell in re.split("[,;|\t\x01]|::|(?<=_id) ", line)] for line in lines]
-    several = [
-        row
-        for row, line in zip(rows, lines, strict=True)
-        if sum(map(bool, row)) > 1 and line.strip('"') not in expected
-    ]
+    several = [row for row in rows if sum(map(bool, row)) > 1]
     if any(_id_columns(role, column_name, row) for row in several if row in rows[:10]):
         return True
-    bare = any(len(row) == 1 for row in rows) or expected.intersection(line.strip('"') for line in lines)
-    return not bare and any(map(expected.intersection, several))
+    return min(map(len, rows)) > 1 and any(map(expected.intersection, several))
 
 
 def _is_column(table: Table, name: str) -> bool:

@@ -22,6 +22,7 @@ def saved(folder, content, name="a.csv"):
 LISTS = [
     ("a.txt", "0123\nNA\n0123", ["0123", "NA", "0123"]),
     ("a.txt", "mystery\n123\nc,d\n", ["mystery", "123", "c,d"]),
+    ("a.txt", "123\nproduct::9\nSong, The\n", ["123", "product::9", "Song, The"]),
     ("a.txt", 'a,b\n"q" x\n é\n', ["a,b", '"q" x', " é"]),
     ("a.txt", "\n 123 \r\rNA\t\r", ["123", "NA"]),
     ("a.csv", "\ufeffItem ID\r\n123.0\r\n'+49\r\n", ["123", "+49"]),
