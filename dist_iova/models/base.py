@@ -109,6 +109,7 @@ class Model(nn.Module, ABC):
         assert self.item_side is not None
         return self.item_side.top_k(self.embed(history), constraints, k)
 
+    @torch.inference_mode(False)  # whose tensors lack the versions by which a cache knows that it is stale
     @torch.no_grad()
     def rank(self, history: Rows, constraints: Constraints, k: int) -> Ranking:
         """All owners of the catalogue give the same rows, and each gets its share of the lists."""

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import torch
 from numpy.typing import NDArray
 
 from dist_iova import models
@@ -202,6 +203,7 @@ class RunFolder:
     def best_epoch(self) -> int:
         return self.weights.notes.epoch
 
+    @torch.inference_mode(False)  # as for `Model.rank`
     def load_model(self, owners: Group) -> Model:
         """Return the model with its best weights, holding this worker's slice of the catalogue."""
         config, plain = models.configure(self.settings), self.config.train.kernels == "plain"

@@ -101,6 +101,14 @@ def test_similar_items_are_the_list_of_a_history_with_that_item_alone(run):
     assert found.columns == wanted.columns[:4]
 
 
+def test_a_caller_may_be_in_inference_mode(run):
+    wanted = dist_iova.load(run).recommend([[4]], explain=True)
+    with torch.inference_mode():
+        loaded = dist_iova.load(run)
+        assert loaded.recommend([[4]], explain=True) == wanted
+    assert loaded.recommend([[4]], explain=True) == wanted
+
+
 def test_a_one_item_history_gets_no_taste_in_trends_beyond_those_of_real_users(runs):
     loaded = dist_iova.load(runs["next-period"], device="cpu")
     model = loaded.model
