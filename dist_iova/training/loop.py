@@ -264,7 +264,8 @@ class Trainer:
             return {}
         settings = self.model.tuned_settings() if isinstance(self.model, TunesOnValidation) else []
         scores, chosen, before = score(), {}, [float(setting.value) for setting in settings]
-        tunings, epochs_since = divmod(epoch, EPOCHS_BETWEEN_TUNINGS)
+        apart = int(self.config.train.validate_every)
+        tunings, epochs_since = divmod(epoch, apart * math.ceil(EPOCHS_BETWEEN_TUNINGS / apart))
         try:
             for (name, value, values, every), start in zip(settings, before, strict=True):
                 place = first = values.index(min(values, key=lambda each: abs(each - start)))

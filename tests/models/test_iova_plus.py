@@ -104,6 +104,13 @@ def test_validation_moves_the_share_of_ease_away_from_wrong_neighbours(store):
     assert trainer._validate(4)["solve/ease_share"] == float(trainer.model.ease_share) == 1
 
 
+def test_the_shares_are_tuned_however_seldom_validation_comes(store):
+    trainer = trainer_for(PLUS | {"model.share": 0.1, "train.validate_every": 5}, store)
+    run_epoch(trainer)
+    trainer.model.item_item.weights.values.mul_(-3)
+    assert trainer._validate(5)["solve/ease_share"] == 1
+
+
 def test_a_very_long_row_is_thinned_evenly(monkeypatch):
     monkeypatch.setattr(item_item, "LONGEST_ROW", 3)
     thinned = item_item.thinned(Rows.of_lengths(torch.arange(13).int(), torch.tensor([2, 9, 2])))
