@@ -30,8 +30,9 @@ def sasrec(folder: Path, seconds: float) -> None:
         return lightning.Trainer(max_epochs=1, accelerator="cpu", logger=False, **quiet)
 
     lightning.seed_everything(0)
-    dataset, users = Dataset.construct(pd.read_parquet(folder / "events.parquet")), np.load(folder / "users.npy")
-    sizes = {"n_factors": 64, "n_blocks": 2, "n_heads": 2, "session_max_len": 50, "dropout_rate": 0.3}
+    events, users = pd.read_parquet(folder / "events.parquet"), np.load(folder / "users.npy")
+    dataset, length = Dataset.construct(events), min(int(events["user_id"].value_counts().quantile(0.95)), 50)
+    sizes = {"n_factors": 64, "n_blocks": 2, "n_heads": 2, "session_max_len": length, "dropout_rate": 0.3}
     model = SASRecModel(loss="sampled_softmax", n_negatives=64, lr=3e-3, get_trainer_func=trainer, **sizes)
     spent, epochs, saved = 0.0, 0, 0
     while spent < seconds:
