@@ -69,7 +69,7 @@ def compare(log: Path, folder: Path, python: Path) -> None:
     store, start = dist_iova.prepare(read(log), folder / "data"), time.process_time()
     ours, view = at_test_cut(dist_iova.train(store, folder / "run", refit=False, quiet=True), store, ALONE)
     seconds, events = time.process_time() - start, view.matrix.events
-    assert events is not None
+    assert events is not None and events.times is not None
     item, moment = (np.concatenate(list(events.in_training(column))) for column in (events.indices, events.times))
     user = np.repeat(np.arange(events.users), events.training_lengths())
     frame = pd.DataFrame({"user_id": user, "item_id": item, "datetime": pd.to_datetime(moment, unit="s"), "weight": 1})

@@ -132,7 +132,9 @@ def _rank(rank, size, folder, work, arguments):
 
 def on_ranks(size, folder, work, *arguments):
     """What `work(group, *arguments)` returns on each of `size` gloo ranks."""
-    torch.multiprocessing.spawn(_rank, (size, folder, work, arguments), size)
+    # Each rank would otherwise spend seconds on these imports.
+    torch.multiprocessing.set_forkserver_preload(["helpers", "numba", "torch._dynamo"])
+    torch.multiprocessing.start_processes(_rank, (size, folder, work, arguments), size, start_method="forkserver")
     return [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(size)]
 
 

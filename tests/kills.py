@@ -85,7 +85,8 @@ def disturb(data, out, plan, rng):
         process = start(data, out, after, layouts[1])
     messages = process.communicate(timeout=300)[1]
     assert process.returncode == 0, messages
-    assert messages.count("Training iova") == (2 if victim == "worker" else 1), messages
+    starts = messages.count("Training iova") - messages.count("This is the refit")
+    assert starts == (2 if victim == "worker" else 1), messages
     return f"{victim} of {before} killed {moment}; ended on {after}"
 
 

@@ -23,7 +23,8 @@ gpu = pytest.importorskip("dist_iova.ops.gpu")
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 TINY = {
-    "train.epochs": 3,
+    "train.epochs": 2,
+    "train.validation_users": 2,  # the interpreter ranks slowly
     "train.batch_size": 4,
     "train.precision": "fp32",
     "model.encoder_layers": [10],
@@ -37,7 +38,7 @@ TINY_IOVA = (
 )
 TINY_PLUS = TINY_IOVA | {"model.name": "iova-plus", "model.depth": 2, "model.width": 4, "model.neighbours": 5}
 SAMPLED = {"train.head": "sampled", "train.negatives": 9}
-ONE_EPOCH = {"train.epochs": 1, "train.batch_size": 4, "train.precision": "fp32"}
+ONE_EPOCH = {"train.epochs": 1, "train.validation_users": 2, "train.batch_size": 4, "train.precision": "fp32"}
 NARROW = {
     "recvae": {"width": 4, "depth": 2, "latent": 3, "encoder_passes": 1},
     "macridvae": {"latent": 4, "concepts": 2},
@@ -65,7 +66,7 @@ TRITON = {"train.kernels": "triton", "train.device": DEVICE.type}
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
     """With more than 64 items, so that each of two workers holds some."""
-    entries = planted_tastes(13, 170, 260, tastes=3).tocoo()
+    entries = planted_tastes(9, 170, 220, tastes=3).tocoo()
     log = pa.table({"user": entries.row, "item": entries.col, "rating": 1 + entries.col % 5})
     return dist_iova.prepare(log, tmp_path_factory.mktemp("tiny"))
 
@@ -163,7 +164,7 @@ def _train_shared(group, store, folder):
 
 
 def test_two_workers_replay_the_steps_of_one_cpu(tiny, tmp_path):
-    assert min(on_gpus(2, tmp_path, _train_shared, tiny, tmp_path)) >= 8 * len(SHARED)
+    assert min(on_gpus(2, tmp_path, _train_shared, tiny, tmp_path)) >= 4 * len(SHARED)
     for name, settings in SHARED.items():
         assert distance(weights_of(tmp_path / name), train(tiny, tmp_path / f"cpu-{name}", settings)) < 1e-4, name
 

@@ -36,7 +36,7 @@ class ProgressDisplay:
         match event:
             case Started(_, config, execution, users, epochs, batches, best_epoch, lineage):
                 self._users, self._train = users, config.train
-                self._console.print(_describe(config, execution))
+                self._print(_describe(config, execution))
                 if lineage.refit_of is not None:
                     self._console.print("This is the refit, on the held-out events too.")
                 if lineage.warm_start:
