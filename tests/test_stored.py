@@ -84,3 +84,14 @@ def test_an_export_holds_what_the_released_one_held(stored_02, tmp_path):
         found, wanted = pq.read_table(tmp_path / "export" / file.name), pq.read_table(file)
         assert found.select(wanted.column_names).schema == wanted.schema
         assert found[0].equals(wanted[0])
+
+
+@pytest.mark.parametrize("split", ["next-period", "per-user"])
+def test_runs_with_a_blend_with_ease_and_with_rows_left_out_give_the_lists_that_they_gave(split):
+    stored = ROOT / "tests/stored/0.3"
+    wanted = json.loads((stored / "expected.json").read_text())[split]
+    loaded = dist_iova.load(stored / split, data=stored / f"{split}-store")
+    lists = loaded.recommend([[3, 10]], 3)
+    assert lists["item"].to_pylist() == wanted["item"]
+    assert lists["score"].to_pylist() == pytest.approx(wanted["score"], rel=1e-4)
+    assert loaded.recommend(users=[1], k=3)["item"].to_pylist() == wanted["of_user"]
