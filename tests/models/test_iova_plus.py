@@ -166,18 +166,19 @@ def test_the_scoring_weights_are_a_moving_average_of_the_trained_ones(store):
 @pytest.mark.parametrize(
     ("users", "items", "events", "wanted"),
     [
-        (30_000, 41_000, 730_000, (1024, 12, 4, 3273, 0.02)),
-        (3_000, 41_000, 73_000, (64, 1000, 1, 20_000, 0.008)),
-        (30_000, 41_000, 3_000_000, (1024, 48, 4, 3273, 0.002)),
-        (2_000_000, 1_000_000, 40_000_000, (16_384, 12, 4, 2000, 0.005)),
+        (30_000, 41_000, 730_000, (1024, 12, 8, 4, 3273, 0.02)),
+        (3_000, 41_000, 73_000, (64, 1000, 8, 1, 20_000, 0.008)),
+        (30_000, 41_000, 3_000_000, (1024, 48, 10, 4, 3273, 0.002)),
+        (2_000_000, 1_000_000, 40_000_000, (16_384, 12, 8, 4, 2000, 0.005)),
     ],
 )
 def test_large_data_gets_fewer_epochs_and_larger_batches(store, users, items, events, wanted):
     sizes = {"users": users, "training_users": users, "items": items, "train": events}
     config = resolve_for_data(models.configure({}), store.summary.model_copy(update=sizes))
     train, model = config.train, config.model
-    found = train.batch_size, train.epochs, train.validate_every, train.validation_users, model.optimizer.learning_rate
-    assert found == pytest.approx(wanted)
+    found = train.batch_size, train.epochs, train.patience, train.validate_every, train.validation_users
+    assert (*found, model.optimizer.learning_rate) == pytest.approx(wanted)
+    assert model.autoencoder_steps == 4
 
 
 def test_only_a_validated_epoch_is_the_best_or_ends_the_wait(store, tmp_path):

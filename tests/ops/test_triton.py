@@ -60,6 +60,7 @@ SHARED = {
     "iova-plus": TINY_PLUS | SAMPLED | {"parallel.layout": "items"},
     "sampled users": TINY_IOVA | SAMPLED | {"parallel.layout": "users", "model.likelihood": "multinomial"},
 }
+SHARED = {name: settings | {"train.epochs": 4} for name, settings in SHARED.items()}  # to replay each graph often
 TRITON = {"train.kernels": "triton", "train.device": DEVICE.type}
 
 
@@ -164,7 +165,7 @@ def _train_shared(group, store, folder):
 
 
 def test_two_workers_replay_the_steps_of_one_cpu(tiny, tmp_path):
-    assert min(on_gpus(2, tmp_path, _train_shared, tiny, tmp_path)) >= 4 * len(SHARED)
+    assert min(on_gpus(2, tmp_path, _train_shared, tiny, tmp_path)) >= 8 * len(SHARED)
     for name, settings in SHARED.items():
         assert distance(weights_of(tmp_path / name), train(tiny, tmp_path / f"cpu-{name}", settings)) < 1e-4, name
 
