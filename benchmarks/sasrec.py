@@ -59,6 +59,7 @@ def compare(log: Path, folder: Path, python: Path) -> None:
     from dist_iova.store.matrix import TEST
     from dist_iova.store.rows import Rows
     from dist_iova.training.backtest import at_test_cut
+    from dist_iova.training.shared_rows import SharedRows
 
     class Saved(Model):
         def lists(self, history: Rows, constraints: Constraints, k: int) -> Ranking:
@@ -69,9 +70,9 @@ def compare(log: Path, folder: Path, python: Path) -> None:
     store, start = dist_iova.prepare(read(log), folder / "data"), time.process_time()
     ours, view = at_test_cut(dist_iova.train(store, folder / "run", refit=False, quiet=True), store, ALONE)
     seconds, events = time.process_time() - start, view.matrix.events
-    assert events is not None and events.times is not None
-    item, moment = (np.concatenate(list(events.in_training(column))) for column in (events.indices, events.times))
-    user = np.repeat(np.arange(events.users), events.training_lengths())
+    rows = SharedRows(view.matrix, ALONE).events()
+    assert events is not None and rows.times is not None
+    user, item, moment = rows.entries()[0].numpy(), rows.items.numpy(), rows.times.numpy()
     frame = pd.DataFrame({"user_id": user, "item_id": item, "datetime": pd.to_datetime(moment, unit="s"), "weight": 1})
     # The order within a basket would tell SASRec the items' numbers.
     frame.sample(frac=1, random_state=0).to_parquet(folder / "events.parquet")
