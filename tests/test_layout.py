@@ -11,6 +11,7 @@ from helpers import ROOT, SMALL, isolated
 LAYERS = [
     "errors",
     "progress",
+    "threads",
     "storage",
     "config",
     "typed_yaml",

@@ -21,6 +21,7 @@ from dist_iova.ingest.tables import connect, describe
 from dist_iova.ingest.text import literal
 from dist_iova.ingest.times import Clock
 from dist_iova.progress import showing
+from dist_iova.threads import map_threaded
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +65,7 @@ class Events:
     """
 
     def __init__(self, gathered: Gatherer) -> None:
-        users, items, chooser = gathered.number("user"), gathered.number("item"), gathered.chooser
+        (users, items), chooser = gathered.number(), gathered.chooser
         clock = gathered.clock()
         if clock is None and chooser.in_order:  # the layout then has no time
             clock = Clock(f"place * {10**9}", dated=False)
@@ -117,8 +118,8 @@ class Events:
         """Yield the events, once, in order of user and item. No user's events are in two batches."""
         done = 0
         with showing("Sorting", lambda: done / max(self.rows, 1)):
-            for path in self._files:
-                batch = EventBatch(**sorting.read_sorted(path))
+            for columns in map_threaded(sorting.read_sorted, self._files):
+                batch = EventBatch(**columns)
                 done += len(batch.user)
                 yield batch if self.rated else batch._replace(rating=None)
 

@@ -9,7 +9,9 @@ from typing import Any
 from uuid import uuid4
 
 import duckdb
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from dist_iova.errors import InputError
 from dist_iova.ingest import values
@@ -21,6 +23,7 @@ from dist_iova.ingest.tables import describe, select_cells, visit_tables
 from dist_iova.ingest.text import NoEventsError, literal
 from dist_iova.ingest.times import BAD_TIME, Clock, find_clock, with_times
 from dist_iova.progress import showing
+from dist_iova.threads import map_threaded
 
 log = logging.getLogger(__name__)
 
@@ -139,11 +142,19 @@ class Gatherer:
             self._give_up_times(str(error))
             return None
 
-    def number(self, role: str) -> Numbered:
-        """Give each user, or each item, a code. Ids come back as integers only from columns of numbers."""
+    def number(self) -> tuple[Numbered, Numbered]:
+        """Give each user and each item a code."""
+        with showing("Numbering the ids", self.query_share), self.database.cursor() as second:
+            queries = (
+                database.sql(f"SELECT events.{role} AS id, place FROM events")
+                for database, role in ((self.database, "user"), (second, "item"))
+            )
+            users, items = map_threaded(lambda query: encoded(query, self.rows), queries)
+        return self._numbered("user", *users), self._numbered("item", *items)
+
+    def _numbered(self, role: str, ids: pa.Array, codes: NDArray[np.int32]) -> Numbered:
+        """Ids come back as integers only from columns of numbers."""
         settings, types = self.chooser.settings, self._id_types[role]
-        with showing(f"Numbering the {role}s", self.query_share):
-            ids, codes = encoded(self.database.sql(f"SELECT events.{role} AS id, place FROM events"), self.rows)
         require_within(len(ids), MOST_IDS, f"{role}s", self.name)
         if role not in self._integers:
             unsure = settings.trim is None and not self._exact

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from dist_iova.storage.failures import explaining_full_disk
+from dist_iova.threads import map_threaded
 
 ROWS_AT_ONCE = 1 << 18
 _MOST_BUCKETS = 128  # each is an open file
@@ -55,10 +56,13 @@ def scatter(batches: Iterable[Columns], sizes: NDArray[np.int64], folder: Path) 
     size = max(ROWS_AT_ONCE, int(sizes.sum()) // _MOST_BUCKETS + 1)
     bucket_of = ((np.cumsum(sizes) - sizes) // size).astype(np.uint8)
     writers: dict[int, pa.RecordBatchStreamWriter] = {}
+
+    def by_bucket(batch: Columns) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
+        buckets = bucket_of.take(batch["user"])
+        return pa.record_batch(batch).take(np.argsort(buckets, kind="stable")), np.bincount(buckets)
+
     with explaining_full_disk(folder), ExitStack() as files:
-        for batch in batches:
-            buckets = bucket_of.take(batch["user"])
-            rows, counts = pa.record_batch(batch).take(np.argsort(buckets, kind="stable")), np.bincount(buckets)
+        for rows, counts in map_threaded(by_bucket, batches):
             for bucket in np.flatnonzero(counts).tolist():
                 if bucket not in writers:
                     file = files.enter_context(pa.output_stream(folder / str(bucket), buffer_size=ROWS_AT_ONCE))

@@ -18,6 +18,7 @@ from dist_iova.ingest.limits import require_memory
 from dist_iova.storage.failures import explaining_full_disk
 from dist_iova.store.chunks import chunks_of, from_rows
 from dist_iova.store.matrix import Mask, Matrix
+from dist_iova.threads import map_threaded
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def read_log(sources: Any, chooser: ColumnChooser, *, ranked: bool = False) -> L
         with read_events(sources, chooser) as found:
             require_memory(found.rows * (9 + 3 * found.rated + 12 * found.timed), found.name)
             returned, liked, min_rating = 0, 0, chooser.settings.min_rating
-            for batch in found.batches():
+            for batch, in_time_order in map_threaded(lambda batch: (batch, _time_order(batch)), found.batches()):
                 pair = batch.user.astype(np.int64) << 32 | batch.item
                 returns = _return_times(batch, pair, min_rating) if found.disliked.get("negative") else None
                 stands = batch.liked if returns is None else batch.liked & (returns == np.inf)
@@ -60,8 +61,8 @@ def read_log(sources: Any, chooser: ColumnChooser, *, ranked: bool = False) -> L
                     firsts = _firsts(pair)
                     unliked = firsts[~np.logical_or.reduceat(stands, firsts)]
                     dislikes.add(batch.user[unliked], indices=batch.item[unliked])
-                if batch.time is not None:
-                    _add_events(events, batch, returns)
+                if in_time_order is not None:
+                    _add_events(events, batch, in_time_order, returns)
         users, items = len(found.user_ids), len(found.item_ids)
         dropped = found.dropped | found.disliked | ({"returned": returned} if returned else {})
         indices = pairs.column("indices", np.int32)
@@ -209,8 +210,10 @@ def _add_pairs(spool: _Spool, batch: EventBatch, pair: NDArray[np.int64], stands
     )
 
 
-def _add_events(spool: _Spool, batch: EventBatch, returns: NDArray[np.float64] | None) -> None:
-    assert batch.time is not None
+def _time_order(batch: EventBatch) -> NDArray[np.int64] | None:
+    """Return the liked rows in order of user and time, if there are times."""
+    if batch.time is None:
+        return None
     times, rows = _seconds(batch.time), np.flatnonzero(batch.liked)
     # Complex numbers sort by their real part first, and in a third of lexsort's time.
     rows = rows[np.argsort(batch.user[rows] + 1j * times[rows], kind="stable")]
@@ -218,6 +221,11 @@ def _add_events(spool: _Spool, batch: EventBatch, returns: NDArray[np.float64] |
     repeats = np.flatnonzero((np.diff(times[rows]) == 0) & (np.diff(batch.item[rows]) == 0))
     tied, keys = np.union1d(repeats, repeats + 1), (batch.weight, batch.rating, batch.item, times, batch.user)
     rows[tied] = rows[tied][np.lexsort([key[rows[tied]] for key in keys if key is not None])]
-    columns = {"indices": batch.item, "ratings": batch.rating, "weights": batch.weight, "times": times}
+    return rows
+
+
+def _add_events(spool: _Spool, batch: EventBatch, rows: NDArray[np.int64], returns: NDArray[np.float64] | None) -> None:
+    assert batch.time is not None
+    columns = {"indices": batch.item, "ratings": batch.rating, "weights": batch.weight, "times": _seconds(batch.time)}
     columns["returned"] = returns
     spool.add(batch.user[rows], **{name: array[rows] for name, array in columns.items() if array is not None})

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from dist_iova.store.chunks import Chunk, chunks, chunks_of
 from dist_iova.store.matrix import PARTS, TEST, TRAIN, VALIDATION, Matrix
+from dist_iova.threads import run_threaded
 
 Indices = NDArray[np.int64]
 
@@ -102,9 +103,11 @@ def _sort_into_parts(
 ) -> None:
     """Line up each user's events, and cut the line to `sizes`, which change to suit the parts that are kept."""
     rng = np.random.default_rng(seed)
-    for chunk in chunks(matrix, "Splitting"):
+
+    def sort(task: tuple[Chunk, Indices]) -> None:
+        chunk, noise = task
         owners, wanted = chunk.owners, sizes[chunk.users]
-        line = np.argsort(owners << 40 | rng.integers(1 << 40, size=len(owners)))
+        line = np.argsort(owners << 40 | noise)
         kept = np.full(len(owners), NEW) if earlier is None else earlier[chunk.events].astype(np.int64)
         if times is not None:
             kept[kept != TRAIN.start] = NEW
@@ -127,13 +130,20 @@ def _sort_into_parts(
             sizes[chunk.users] = _part_sizes(chunk, parts)
         _group_by_part(chunk, parts, [matrix.indices, matrix.data, weights])
 
+    # The noise is drawn here, in order, so that no thread's timing can change it.
+    drawn = ((chunk, rng.integers(1 << 40, size=chunk.lengths.sum())) for chunk in chunks(matrix, "Splitting"))
+    run_threaded(sort, drawn)
+
 
 def split_like(events: Matrix, pairs: Matrix) -> Matrix:
     """Returns `events` with each in the part of its pair. It reorders their arrays."""
     parts, sizes = events.parts_in(pairs), np.zeros((events.users, PARTS), np.int64)
-    for chunk in chunks_of(events.row_offsets, "Splitting"):
+
+    def group(chunk: Chunk) -> None:
         sizes[chunk.users] = _part_sizes(chunk, parts[chunk.events])
         _group_by_part(chunk, parts[chunk.events], events.columns.values())
+
+    run_threaded(group, chunks_of(events.row_offsets, "Splitting"))
     return Matrix.from_lengths(sizes, items=events.items, **events.columns)
 
 

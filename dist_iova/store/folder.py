@@ -31,6 +31,7 @@ from dist_iova.store.ids import ITEMS_FILE, USERS_FILE, positions, read_ids, wri
 from dist_iova.store.manifest import StoredColumns, StoreManifest, StoreSummary, Times
 from dist_iova.store.matrix import COLUMNS, TEST, VALIDATION, Matrix, Parts
 from dist_iova.store.periods import unreturned
+from dist_iova.threads import map_threaded
 
 VERSION = 2
 _ARRAYS = "offsets", "trained", *COLUMNS  # of a matrix, each in a file of its name
@@ -121,7 +122,8 @@ class Store:
                 write_ids(folder / f"{_DROPPED}{USERS_FILE}", dropped_users[0])
             if item_table is not None:
                 pq.write_table(item_table, folder / _ITEM_TABLE_FILE)
-            fingerprints = {file.name: sha256(file) for file in sorted(folder.iterdir())}
+            files = sorted(folder.iterdir())
+            fingerprints = dict(zip((file.name for file in files), map_threaded(sha256, files), strict=True))
             manifest = StoreManifest(summary=summary, columns=columns, fingerprints=fingerprints)
             fields = manifest.model_dump(mode="json", exclude_unset=True)
             write_manifest(folder, "store", VERSION, fields | {"sha256": _checksum(fields)})

@@ -14,6 +14,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from dist_iova.store.chunks import edges, tally
+from dist_iova.threads import map_threaded, run_threaded
 
 PARTS = 3
 COLUMNS = "indices", "ratings", "weights", "times", "returned"
@@ -150,11 +151,15 @@ class Matrix:
     def parts_in(self, pairs: "Matrix") -> NDArray[np.int8]:
         """Returns, for each entry, the part of its user and item in `pairs`, which has them all."""
         found, parts = np.empty(len(self.indices), np.int8), pairs.parts()
-        for users, places in self.chunks():
+
+        def look_up(chunk: tuple[slice, slice]) -> None:
+            users, places = chunk
             theirs = slice(pairs.row_offsets[users.start], pairs.row_offsets[users.stop])
             keys = pairs.owners(users) << 32 | pairs.indices[theirs]
             order, wanted = np.argsort(keys, kind="stable"), self.owners(users) << 32 | self.indices[places]
             found[places] = parts[theirs][order][np.searchsorted(keys[order], wanted)]
+
+        run_threaded(look_up, self.chunks())
         return found
 
     def count(self, marked: Mask) -> NDArray[np.int64]:
@@ -198,14 +203,17 @@ class Matrix:
 
     def _is_in_time_order(self) -> bool:
         assert self.times is not None
-        return bool(np.isin(np.flatnonzero(self.times[1:] < self.times[:-1]) + 1, self.offsets).all())
+        falls = np.flatnonzero(self.times[1:] < self.times[:-1]) + 1
+        return bool((self.offsets[np.searchsorted(self.offsets, falls)] == falls).all())
 
     def _merged(self, *, repeats: bool) -> "Matrix":
         """Events of one item in one part merge, with the greatest of their ratings and the sum of their weights."""
         size, done, sizes, parts = len(self.indices), 0, np.zeros((self.users, PARTS), np.int64), self.parts()
         indices, weights = np.empty(size, np.int32), np.empty(size, np.float32)
         ratings = None if self.ratings is None else np.empty(size, np.float32)
-        for users, places in self.chunks():
+
+        def merge(chunk: tuple[slice, slice]) -> list[NDArray[Any]]:
+            users, places = chunk
             keys = ((self.owners(users) - users.start) * PARTS + parts[places]) << 32 | self.indices[places]
             order = np.argsort(keys)
             firsts = np.flatnonzero(np.diff(keys[order], prepend=-1))
@@ -213,12 +221,16 @@ class Matrix:
             kept = np.arange(len(span))
             if not repeats:
                 kept = np.sort(np.unique(span // PARTS << 32 | item, return_index=True)[1])
-            place, done = slice(done, done + len(kept)), done + len(kept)
             sizes[users] = np.bincount(span[kept], minlength=sizes[users].size).reshape(-1, PARTS)
             given = np.ones(len(keys)) if self.weights is None else self.weights[places][order].astype(np.float64)
-            indices[place], weights[place] = item[kept], np.add.reduceat(given, firsts)[kept]
-            if ratings is not None and self.ratings is not None:
-                ratings[place] = np.fmax.reduceat(self.ratings[places][order], firsts)[kept]
+            rated = [] if self.ratings is None else [np.fmax.reduceat(self.ratings[places][order], firsts)]
+            return [column[kept] for column in (item, np.add.reduceat(given, firsts), *rated)]
+
+        for item, weight, *rating in map_threaded(merge, self.chunks()):
+            place, done = slice(done, done + len(item)), done + len(item)
+            indices[place], weights[place] = item, weight
+            if ratings is not None:
+                (ratings[place],) = rating
         rated, weighed = None if ratings is None else ratings[:done], weights[:done]
         merged = Matrix.from_lengths(sizes, indices[:done], self.items, rated, trained=self.trained)
         return merged if (weighed == 1).all() else replace(merged, weights=weighed)
