@@ -11,7 +11,6 @@ from helpers import ROOT, SMALL, isolated
 LAYERS = [
     "errors",
     "progress",
-    "threads",
     "storage",
     "config",
     "typed_yaml",

@@ -20,8 +20,8 @@ from dist_iova.ingest.sorting import Numbered
 from dist_iova.ingest.tables import connect, describe
 from dist_iova.ingest.text import literal
 from dist_iova.ingest.times import Clock
+from dist_iova.parallel.threads import map_threaded
 from dist_iova.progress import showing
-from dist_iova.threads import map_threaded
 
 log = logging.getLogger(__name__)
 

@@ -22,8 +22,8 @@ from dist_iova.ingest.spellings import meant_ids
 from dist_iova.ingest.tables import describe, select_cells, visit_tables
 from dist_iova.ingest.text import NoEventsError, literal
 from dist_iova.ingest.times import BAD_TIME, Clock, find_clock, with_times
+from dist_iova.parallel.threads import map_threaded
 from dist_iova.progress import showing
-from dist_iova.threads import map_threaded
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from dist_iova.parallel.threads import map_threaded
 from dist_iova.storage.failures import explaining_full_disk
-from dist_iova.threads import map_threaded
 
 ROWS_AT_ONCE = 1 << 18
 _MOST_BUCKETS = 128  # each is an open file

@@ -15,10 +15,10 @@ from numpy.typing import DTypeLike, NDArray
 from dist_iova.ingest.columns import ColumnChooser, Layout
 from dist_iova.ingest.events import EventBatch, read_events
 from dist_iova.ingest.limits import require_memory
+from dist_iova.parallel.threads import map_threaded
 from dist_iova.storage.failures import explaining_full_disk
 from dist_iova.store.chunks import chunks_of, from_rows
 from dist_iova.store.matrix import Mask, Matrix
-from dist_iova.threads import map_threaded
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def read_log(sources: Any, chooser: ColumnChooser, *, ranked: bool = False) -> L
         with read_events(sources, chooser) as found:
             require_memory(found.rows * (9 + 3 * found.rated + 12 * found.timed), found.name)
             returned, liked, min_rating = 0, 0, chooser.settings.min_rating
-            for batch, in_time_order in map_threaded(lambda batch: (batch, _time_order(batch)), found.batches()):
+            for batch, timed in map_threaded(lambda batch: (batch, _in_time_order(batch)), found.batches()):
                 pair = batch.user.astype(np.int64) << 32 | batch.item
                 returns = _return_times(batch, pair, min_rating) if found.disliked.get("negative") else None
                 stands = batch.liked if returns is None else batch.liked & (returns == np.inf)
@@ -61,8 +61,8 @@ def read_log(sources: Any, chooser: ColumnChooser, *, ranked: bool = False) -> L
                     firsts = _firsts(pair)
                     unliked = firsts[~np.logical_or.reduceat(stands, firsts)]
                     dislikes.add(batch.user[unliked], indices=batch.item[unliked])
-                if in_time_order is not None:
-                    _add_events(events, batch, in_time_order, returns)
+                if timed is not None:
+                    _add_events(events, batch, *timed, returns)
         users, items = len(found.user_ids), len(found.item_ids)
         dropped = found.dropped | found.disliked | ({"returned": returned} if returned else {})
         indices = pairs.column("indices", np.int32)
@@ -210,8 +210,8 @@ def _add_pairs(spool: _Spool, batch: EventBatch, pair: NDArray[np.int64], stands
     )
 
 
-def _time_order(batch: EventBatch) -> NDArray[np.int64] | None:
-    """Return the liked rows in order of user and time, if there are times."""
+def _in_time_order(batch: EventBatch) -> tuple[NDArray[np.int64], NDArray[np.float64]] | None:
+    """Return the liked rows in order of user and time, and every row's seconds, if there are times."""
     if batch.time is None:
         return None
     times, rows = _seconds(batch.time), np.flatnonzero(batch.liked)
@@ -221,11 +221,16 @@ def _time_order(batch: EventBatch) -> NDArray[np.int64] | None:
     repeats = np.flatnonzero((np.diff(times[rows]) == 0) & (np.diff(batch.item[rows]) == 0))
     tied, keys = np.union1d(repeats, repeats + 1), (batch.weight, batch.rating, batch.item, times, batch.user)
     rows[tied] = rows[tied][np.lexsort([key[rows[tied]] for key in keys if key is not None])]
-    return rows
+    return rows, times
 
 
-def _add_events(spool: _Spool, batch: EventBatch, rows: NDArray[np.int64], returns: NDArray[np.float64] | None) -> None:
-    assert batch.time is not None
-    columns = {"indices": batch.item, "ratings": batch.rating, "weights": batch.weight, "times": _seconds(batch.time)}
+def _add_events(
+    spool: _Spool,
+    batch: EventBatch,
+    rows: NDArray[np.int64],
+    times: NDArray[np.float64],
+    returns: NDArray[np.float64] | None,
+) -> None:
+    columns = {"indices": batch.item, "ratings": batch.rating, "weights": batch.weight, "times": times}
     columns["returned"] = returns
     spool.add(batch.user[rows], **{name: array[rows] for name, array in columns.items() if array is not None})

@@ -7,9 +7,9 @@ import numpy as np
 import scipy.sparse as sp
 from numpy.typing import NDArray
 
+from dist_iova.parallel.threads import run_threaded
 from dist_iova.store.chunks import Chunk, chunks, chunks_of
 from dist_iova.store.matrix import PARTS, TEST, TRAIN, VALIDATION, Matrix
-from dist_iova.threads import run_threaded
 
 Indices = NDArray[np.int64]
 

@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from dist_iova.errors import InputError
+from dist_iova.parallel.threads import map_threaded
 from dist_iova.storage.files import (
     Address,
     Location,
@@ -31,7 +32,6 @@ from dist_iova.store.ids import ITEMS_FILE, USERS_FILE, positions, read_ids, wri
 from dist_iova.store.manifest import StoredColumns, StoreManifest, StoreSummary, Times
 from dist_iova.store.matrix import COLUMNS, TEST, VALIDATION, Matrix, Parts
 from dist_iova.store.periods import unreturned
-from dist_iova.threads import map_threaded
 
 VERSION = 2
 _ARRAYS = "offsets", "trained", *COLUMNS  # of a matrix, each in a file of its name

@@ -13,8 +13,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from dist_iova.parallel.threads import map_threaded, run_threaded
 from dist_iova.store.chunks import edges, tally
-from dist_iova.threads import map_threaded, run_threaded
 
 PARTS = 3
 COLUMNS = "indices", "ratings", "weights", "times", "returned"

@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from dist_iova.threads import map_threaded
+from dist_iova.parallel.threads import map_threaded
 
 
 def test_results_keep_their_order_and_few_tasks_are_taken_ahead():

@@ -5,18 +5,19 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, islice
 
-import pyarrow as pa
+from dist_iova.parallel.resources import cpus
 
 _MOST_THREADS = 4  # each holds a task's temporary arrays
 
 
 def map_threaded[T, R](work: Callable[[T], R], tasks: Iterable[T]) -> Iterator[R]:
     """Yield the results in order, taking few tasks ahead of them. A lone task starts no thread."""
-    tasks, threads = iter(tasks), min(pa.cpu_count(), _MOST_THREADS)
+    tasks = iter(tasks)
     first = list(islice(tasks, 2))
     if len(first) < 2:
         yield from map(work, first)
         return
+    threads = min(cpus(), _MOST_THREADS)
     with ThreadPoolExecutor(threads) as pool:
         pending = deque[Future[R]]()
         for task in chain(first, tasks):
